@@ -1,0 +1,19 @@
+"""A runtime for LLM agents that can be killed, steered or cancelled at any moment, and loses nothing."""
+
+__version__ = "0.1.0"
+
+TYPE_CHECKING = False  # importing `typing` for this would slow every start
+if TYPE_CHECKING:
+    from turnwheel.api import *  # noqa: F403
+else:
+
+    def __getattr__(name):
+        if name[0].isupper() or name in ("tool", "__all__"):
+            from turnwheel import api
+
+            if name in (*api.__all__, "__all__"):
+                return getattr(api, name)
+        raise AttributeError(f"module 'turnwheel' has no attribute {name!r}")
+
+    def __dir__():
+        return [*globals(), *__getattr__("__all__")]

@@ -1,0 +1,224 @@
+"""The second half of the tool path: store the intent, run the tool, bound its output, store the result."""
+
+import asyncio
+import itertools
+import threading
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from turnwheel.core import events as e
+from turnwheel.core.context import TurnContext
+from turnwheel.core.ending import Ending, EndTurn, interrupted_while_running
+from turnwheel.core.errors import StoreError, ToolError, describe
+from turnwheel.core.extension import Amend, Call
+from turnwheel.core.gate import NotRunError, admit
+from turnwheel.core.outputs import stored_result
+from turnwheel.core.parts import ToolCall
+from turnwheel.core.questions import ask
+from turnwheel.core.requests import ask_model
+from turnwheel.core.state import OUTCOME_UNKNOWN
+from turnwheel.core.text import fenced, stable_id, valid_text
+from turnwheel.core.tool import Output, Workspace
+
+MAX_PARALLEL_CALLS = 32
+MAX_NESTING = 8
+_PARENT_ENDED = "[interrupted] The call that made this one ended first. Nothing ran."
+
+
+async def run_next_calls(turn: TurnContext, calls: list[ToolCall]) -> None:
+    """Run the first open call; if it only reads, then with those after it that only read."""
+
+    def only_reads(call: ToolCall) -> bool:
+        return call.name in turn.tools and turn.tools[call.name].read_only
+
+    turn.phase = "between_calls"
+    together = list(itertools.takewhile(only_reads, calls[:MAX_PARALLEL_CALLS]))
+    if len(together) < 2:
+        await run_call(turn, calls[0])
+        return
+    # Every sibling gets to finish, even if one parks the turn.
+    for outcome in await asyncio.gather(*(run_call(turn, call) for call in together), return_exceptions=True):
+        if isinstance(outcome, BaseException):
+            raise outcome
+
+
+async def run_call(turn: TurnContext, written: ToolCall, parent: "ToolContext | None" = None) -> e.ToolFinished:
+    """Take a call to its stored result, from wherever the log says that it had got to."""
+    assert turn.progress.step
+    finish = partial(_finish, turn, written, parent.call_id if parent else None)
+    if known := turn.progress.step.calls.get(written.id):
+        if known.result:
+            return known.result
+        tool = turn.tools.get(written.name)
+        if known.started and not (known.started.replay_safe and tool and tool.replay_safe):
+            return await finish(Output(OUTCOME_UNKNOWN, is_error=True), untrusted=False)
+    try:
+        call = await admit(turn, written, parent.admitted if parent else None, may_park=not parent or parent.may_park)
+    except NotRunError as answer:
+        return await finish(answer.output, untrusted=answer.fenced)
+
+    await turn.take_mail()  # the last look for a cancel
+    await _store_intent(turn, call)
+    output = await _run(turn, call, ToolContext(turn, call, parent))
+    if turn.stopping and turn.cancel_signal.is_set():
+        if not (turn.stopping.pauses and call.tool.replay_safe):
+            await finish(_returned_late(turn, turn.stopping, call, output), untrusted=False)
+        raise EndTurn(turn.stopping)
+    result = await finish(output, untrusted=not call.tool.trusted)
+    return await _amend(turn, call, result)
+
+
+async def _store_intent(turn: TurnContext, call: Call) -> None:
+    turn.phase = "tool"
+    turn.running_calls.add(call.id)
+    safe = call.tool.replay_safe
+    await turn.append(e.ToolStarted(call.id, call.name, call.arguments, safe, parent_call_id=call.parent_id))
+    if not safe:
+        await turn.log.store.flush()
+
+
+async def _run(turn: TurnContext, call: Call, context: "ToolContext") -> Output:
+    proceed: Callable[[], Awaitable[Output]] = partial(call.tool.run, call.arguments, context)
+    for extension in reversed(turn.agent.seams.around_call):
+        proceed = partial(extension.around_call, turn, call, proceed)
+    try:
+        return await proceed()
+    except BaseException as error:
+        while isinstance(error, BaseExceptionGroup) and (ours := error.subgroup((EndTurn, StoreError))):
+            error = ours.exceptions[0]  # the tool made nested calls in a task group
+        task = asyncio.current_task()
+        cancelled = isinstance(error, asyncio.CancelledError) and (turn.closed or not task or task.cancelling())
+        if cancelled or isinstance(error, EndTurn | StoreError | KeyboardInterrupt | GeneratorExit):
+            raise error
+        return Output(describe(error), is_error=True)
+    finally:
+        context.flush()
+
+
+def _returned_late(turn: TurnContext, ending: Ending, call: Call, output: Output) -> Output:
+    """A tool that returns after the cancel signal may have stopped halfway, so its output is not a plain result."""
+    returned = fenced(output.text, call.name if turn.agent.fence else None)
+    text = interrupted_while_running(ending) + (f" It returned:\n{returned}" if output.text else "")
+    return replace(output, text=text, is_error=True)
+
+
+async def _finish(
+    turn: TurnContext, call: ToolCall, parent_id: str | None, output: Output, *, untrusted: bool
+) -> e.ToolFinished:
+    fence = call.name if untrusted and turn.agent.fence else None
+    result = await stored_result(turn.log, call, parent_id, output, fence, turn.limits.tool_output_chars)
+    abandoned = [
+        each.closed_with(OUTCOME_UNKNOWN if each.started else _PARENT_ENDED)
+        for each in reversed(turn.progress.open_calls)
+        if each.call.id.startswith(f"{call.id}.")
+    ]
+    stored = (await turn.append(*abandoned, result))[-1]
+    turn.running_calls.discard(call.id)
+    assert isinstance(stored, e.ToolFinished)
+    return stored
+
+
+async def _amend(turn: TurnContext, call: Call, result: e.ToolFinished) -> e.ToolFinished:
+    assert turn.progress.step
+    for extension in turn.agent.seams.after_call:
+        try:
+            amend = await extension.after_call(turn, call, result)
+        except StoreError:
+            raise
+        except Exception as error:  # noqa: BLE001 - the model must know that the result went unchecked
+            amend = Amend(f"A check of this result failed ({describe(error)}).", is_error=True)
+        if amend:
+            await turn.append(e.ToolAmended(call.id, amend.advice, amend.is_error, parent_call_id=call.parent_id))
+            result = turn.progress.step.calls[call.id].result or result
+    return result
+
+
+class ToolContext:
+    """What a tool gets by declaring a parameter of this type. The model does not see that parameter."""
+
+    def __init__(self, turn: TurnContext, call: Call, parent: "ToolContext | None" = None) -> None:
+        self.turn = turn
+        self.admitted = call
+        self.call_id = call.id
+        self.session_id = turn.session_id
+        self.deps: Any = turn.deps
+        """The caller's own dependencies, as given to `agent.session` or `agent.run`."""
+        self.cancel_signal: threading.Event = turn.cancel_signal
+        """Set when the tool should stop. An async tool gets CancelledError too."""
+        self.may_park: bool = call.tool.replay_safe and (parent is None or parent.may_park)
+        """A parked call starts again from the top when the turn resumes, so that must be safe."""
+        self._loop = asyncio.get_running_loop()
+        self._made: Counter[str] | None = None
+        self._held = ""
+
+    @property
+    def cancelled(self) -> bool:
+        return self.cancel_signal.is_set()
+
+    @property
+    def idempotency_key(self) -> str:
+        """The same each time that this call runs, and for no other call."""
+        return stable_id(self.session_id, self.turn.id, self.call_id, length=32)
+
+    @property
+    def workspace(self) -> Workspace:
+        if self.turn.agent.workspace is None:
+            raise ToolError("This agent has no workspace. Give it one with Agent(workspace=...).")
+        return self.turn.agent.workspace
+
+    def emit(self, text: str) -> None:
+        """Show output to subscribers while the tool runs. It is not stored. Any thread may call this."""
+        text, self._held = self.turn.log.secrets.split_safe(self._held + text)
+        self._publish(text)
+
+    def flush(self) -> None:
+        held, self._held = self._held, ""
+        self._publish(held)
+
+    def _publish(self, text: str) -> None:
+        if not text or self.turn.closed:
+            return
+        where: dict[str, Any] = {"session_id": self.session_id, "turn_id": self.turn.id}
+        delta = e.ToolOutputDelta(self.call_id, valid_text(text), parent_call_id=self.admitted.parent_id, **where)
+        if asyncio._get_running_loop() is self._loop:
+            self.turn.publish(delta)
+        else:
+            self._loop.call_soon_threadsafe(self.turn.publish, delta)
+
+    async def call(self, name: str, /, **arguments: Any) -> str:
+        """Call another tool, through the gate and into the log. Returns its output, or raises ToolError.
+
+        If this tool runs again, a nested call that had finished returns its stored output instead of running.
+        """
+        if self.call_id.count(".") >= MAX_NESTING:
+            raise ToolError(f"Calls may be nested {MAX_NESTING} deep at most.")
+        text = msgspec.json.encode(arguments, order="sorted").decode()
+        self._made = self._made or Counter()
+        self._made[name + text] += 1
+        call_id = f"{self.call_id}.{stable_id(name, text, str(self._made[name + text]), length=9)}"
+        result = await run_call(self.turn, ToolCall(name, text, call_id), self)
+        if result.is_error:
+            raise ToolError(result.output)
+        return result.output
+
+    async def ask(self, prompt: str, *, seconds: float | None = None) -> str:
+        """Ask the user. With nobody at hand the turn parks, and this tool runs again once there is an answer."""
+        answer = await ask(self.turn, self.admitted, "question", prompt, seconds)
+        self.turn.phase = "tool"
+        if answer is None:
+            if self.may_park:
+                raise EndTurn(Ending("waiting"))
+            raise ToolError("Nobody is at hand to answer, and this tool cannot wait because it is not replay-safe.")
+        if answer.allow is False:
+            raise ToolError(f"The user declined to answer. {answer.text}".strip())
+        return answer.text
+
+    async def ask_model(self, prompt: str, *, instructions: str = "", model: str | None = None) -> str:
+        """A one-off model call, within the turn's budget and outside its history."""
+        purpose = f"tool:{self.admitted.name}"
+        return await ask_model(self.turn, prompt, instructions=instructions, model=model, purpose=purpose)

@@ -1,0 +1,227 @@
+"""A running turn, as the driver and extensions see it."""
+
+import asyncio
+import threading
+import time
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import msgspec
+
+from turnwheel.core import events as e
+from turnwheel.core.definition import Definition
+from turnwheel.core.ending import Ending, EndTurn
+from turnwheel.core.errors import UsageError
+from turnwheel.core.extension import Extension
+from turnwheel.core.inbox import Decision, Input, Mail, Stop
+from turnwheel.core.log import Log
+from turnwheel.core.model import DEFAULT_MODEL, DEFAULT_OUTPUT_CAP, ModelClient, Request
+from turnwheel.core.parts import Text
+from turnwheel.core.state import State
+from turnwheel.core.text import FENCE_INSTRUCTIONS, estimate_tokens
+from turnwheel.core.tool import Tool
+
+
+class Occupancy(NamedTuple):
+    """How full the context is."""
+
+    tokens: int
+    estimated: bool
+    """False only if the provider counted all of it."""
+    input_budget: int | None
+
+
+class TurnContext:
+    def __init__(self, agent: Definition, log: Log, deps: Any) -> None:
+        assert log.state.turn
+        self.agent = agent
+        self.log = log
+        self.deps = deps
+        self.state = log.state
+        self.progress = log.state.turn
+        self.id = self.progress.id
+        self.session_id = log.id
+        self.limits = agent.limits
+        self.tools: dict[str, Tool] = {}
+        self.scratch: dict[object, Any] = {}
+        """For extensions' working state. It is not stored, so it starts empty when a turn is resumed."""
+        self.report: dict[str, Any] = {}
+        """Fields for the result, such as `output`."""
+        self.phase: e.Phase = "before_request"
+        self.stopping: Ending | None = None
+        self.cancel_signal = threading.Event()
+        self.running_calls: set[str] = set()
+        self.partial_text: list[str] = []
+        self.closed = False
+        self.attention = asyncio.Event()
+        """Wakes the supervisor."""
+        self._mail = asyncio.Event()
+        self._taking_mail = asyncio.Lock()
+        self._began = time.monotonic()
+
+    @property
+    def elapsed(self) -> float:
+        """Seconds that the turn has run. Time spent parked or suspended does not count."""
+        return self.progress.earlier_seconds + time.monotonic() - self._began
+
+    # Writing
+
+    async def append(self, *entries: e.Entry, consume: Collection[Mail] = ()) -> list[e.Entry]:
+        if self.closed:  # this task outlived its grace period, and the turn ended without it
+            raise asyncio.CancelledError
+        return await self.log.append(*entries, consume=consume)
+
+    def publish(self, delta: e.Delta) -> None:
+        if not self.closed:
+            self.log.feed.publish(delta)
+
+    async def tell(self, text: str, *, source: str, fence: str | None = None) -> None:
+        """Add a message for the model, after the current step's results."""
+        await self.append(e.Message("user", [Text(text)], source=source, fence=fence if self.agent.fence else None))
+
+    def times_told(self, extension: Extension) -> int:
+        return self.progress.told[extension.name]
+
+    async def notice(self, message: str, code: str = "") -> None:
+        """Tell the user something. The model does not see it."""
+        await self.append(e.Notice(message, code))
+
+    async def record(self, topic: str, key: str, value: Any, *, rewinds: bool = False) -> None:
+        await self.append(e.Record(topic, key, msgspec.to_builtins(value), rewinds))
+
+    def records(self, topic: str) -> dict[str, Any]:
+        return self.state.records.get(topic, {})
+
+    # The definition
+
+    def collect_tools(self) -> None:
+        self.tools = {}
+        for tool in (*self.agent.tools, *(tool for each in self.agent.seams.all for tool in each.tools(self))):
+            self.tools.setdefault(tool.name, tool)  # the user's own tool replaces a built-in one
+
+    async def configure(self, cause: str, *, keep_prompt: bool = False) -> None:
+        """Ask extensions for their tools and instructions again, and log the definition if it has changed."""
+        self.collect_tools()
+        stored = self.state.definition
+        if keep_prompt and stored:
+            instructions, specs = stored.instructions, stored.tools
+        else:
+            pieces = [self.agent.instructions, *(each.instructions(self) for each in self.agent.seams.all)]
+            if self.agent.fence and (self.tools or _has_fenced_input(self.state)):
+                pieces.append(FENCE_INSTRUCTIONS)
+            instructions = "\n\n".join(filter(str.strip, pieces))
+            specs = [self.tools[name].spec for name in sorted(self.tools)]
+        entry = self.log.secrets.clean(e.Configured(self.agent.models.default.name, instructions, specs, cause))
+        if not stored or (stored.model, stored.instructions, stored.tools) != (
+            entry.model,
+            entry.instructions,
+            entry.tools,
+        ):
+            await self.append(entry)
+
+    @property
+    def model_name(self) -> str:
+        return self.progress.fallback or self.state.model or DEFAULT_MODEL
+
+    @property
+    def model(self) -> ModelClient:
+        try:
+            return self.agent.models.get(self.model_name)
+        except UsageError as error:
+            message = f"The session was switched to a model that this agent lacks. {error} Switch it, then resume."
+            raise EndTurn(Ending.because("failed", "unknown_model", message)) from error
+
+    @property
+    def output_cap(self) -> int | None:
+        return self.state.max_output_tokens or self.model.max_output_tokens
+
+    def request(self, *, text_only: bool = False) -> Request:
+        """The request for the next step."""
+        definition = self.state.definition
+        assert definition
+        return Request(
+            self.model, self.state.history, definition.instructions, definition.tools, text_only, self.output_cap
+        )
+
+    def extends_history(self, request: Request) -> bool:
+        """Whether the request is the session's own, as the log has it."""
+        definition = self.state.definition
+        return (
+            definition is not None
+            and request.history is self.state.history
+            and request.instructions is definition.instructions
+            and request.tools is definition.tools
+        )
+
+    def input_tokens(self, request: Request) -> tuple[int, bool]:
+        """The provider's last count plus an estimate of what was added since, and whether any of it is estimated."""
+        state = self.state
+        if state.last_count and state.counted_at is not None and self.extends_history(request):
+            added = state.history.tokens - state.counted_at
+            return state.last_count.usage.total_tokens + added, added != 0
+        prompt = estimate_tokens(request.instructions) + estimate_tokens(msgspec.json.encode(request.tools).decode())
+        return prompt + request.history.tokens, True
+
+    def occupancy(self) -> Occupancy:
+        return Occupancy(*self.input_tokens(self.request()), input_budget(self.model, self.output_cap))
+
+    # Control
+
+    def stop(self, ending: Ending) -> None:
+        """End the turn from outside its own task, such as from a timer. A cancel overrides a suspension."""
+        if self.stopping is None or (self.stopping.pauses and not ending.pauses):
+            self.stopping = Ending(ending.outcome, ending.error, ending.cause, self.phase)
+            self.mail_arrived()
+
+    def mail_arrived(self) -> None:
+        self._mail.set()
+        self.attention.set()
+
+    async def read_inbox(self) -> list[Mail]:
+        inbox = await self.log.store.inbox(self.session_id)
+        for mail in inbox:
+            if isinstance(mail, Stop):
+                self.stop(Ending(mail.outcome, cause=mail.cause))
+        return inbox
+
+    async def take_mail(self, *, steers: bool = False) -> bool:
+        """Obey a request to stop, and move decisions and perhaps steers into the log. True if a steer is left."""
+        async with self._taking_mail:
+            self._mail.clear()
+            inbox = await self.read_inbox()
+            if self.stopping:
+                raise EndTurn(self.stopping)
+            if not inbox:
+                return False
+            waiting = [mail for mail in inbox if isinstance(mail, Input) and mail.when == "steer"]
+            taken = [*(mail for mail in inbox if isinstance(mail, Decision)), *(waiting if steers else ())]
+            if taken:
+                fence = self.agent.fence
+                entries = (mail.entry if isinstance(mail, Decision) else mail.message(fence=fence) for mail in taken)
+                await self.append(*entries, consume=taken)
+            return bool(waiting) and not steers
+
+    async def more_mail(self) -> None:
+        """Wait until there may be mail that `take_mail` has not seen."""
+        await self._mail.wait()
+
+    async def until_wanted(self) -> None:
+        """Return once a steer or a stop is waiting, so that a long wait can give way to it."""
+        while True:
+            self._mail.clear()
+            inbox = await self.read_inbox()
+            if self.stopping or any(isinstance(mail, Input) and mail.when == "steer" for mail in inbox):
+                return
+            await self._mail.wait()
+
+
+def input_budget(model: ModelClient, output_cap: int | None) -> int | None:
+    """The window less the output cap, and no more than the model's maximum input. None if neither is known."""
+    window = model.context_window()
+    room = window and max(0, window - (output_cap or min(DEFAULT_OUTPUT_CAP, window // 4)))
+    return min((limit for limit in (room, model.max_input_tokens) if limit is not None), default=None)
+
+
+def _has_fenced_input(state: State) -> bool:
+    explained = state.definition is not None and FENCE_INSTRUCTIONS in state.definition.instructions
+    return explained or (state.turn is not None and any(message.fence for message in state.turn.unanswered))

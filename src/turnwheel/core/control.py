@@ -1,0 +1,134 @@
+"""What any process can do to a session with the store alone: read it, steer it, answer it, cancel it."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Sequence
+from typing import Literal
+
+from turnwheel.core import events as e
+from turnwheel.core.ending import Ending, close_calls, mail_closed_by, result_of
+from turnwheel.core.errors import SessionBusyError, UsageError
+from turnwheel.core.inbox import Decision, Input, Mail, Stop
+from turnwheel.core.log import Cursor, Log
+from turnwheel.core.questions import answer_to, expired
+
+
+class Control:
+    """Everything goes by the inbox. If the session has an owner, it acts on the mail; if not, the poster does."""
+
+    def __init__(self, log: Log, *, fence: bool = True) -> None:
+        self.log = log
+        self._fence = fence
+        self._ownership = asyncio.Lock()  # held while this process takes up or gives up the session
+
+    async def post(self, mail: Mail) -> None:
+        async with self._ownership:
+            await self.log.store.post(self.log.id, self.log.secrets.clean(mail))
+            await self._deliver()
+
+    async def _deliver(self) -> None:
+        if await self.log.acquire():
+            try:
+                await self._settle_inbox()
+            finally:
+                await self.log.release()
+
+    async def stop(self, outcome: Literal["cancelled", "suspended"], cause: str) -> e.Result | None:
+        """Ask the turn to stop, and wait until it has. None if there was nothing to stop."""
+        log, stop = self.log, Stop(outcome, cause)
+        await log.refresh()
+        cursor = log.cursor
+        await self.post(stop)
+        while stop in await log.store.inbox(log.id):
+            await log.changed()
+            if not log.owned:  # the owner may have left, or died, without seeing it
+                async with self._ownership:
+                    await self._deliver()
+        await log.refresh()
+        events, _ = await log.read_from(cursor)
+        results = [event for event in events if isinstance(event, e.Result)]
+        return next((result for result in results if result.outcome == outcome), results[-1] if results else None)
+
+    async def answer(self, question_id: str, response: e.Answer) -> None:
+        await self.post(Decision(answer_to(await self.question(question_id), response), id=f"answer:{question_id}"))
+
+    async def question(self, question_id: str) -> e.Question:
+        """A question that can still be answered."""
+        await self.log.refresh()
+        posted = {mail.id for mail in await self.log.store.inbox(self.log.id)}
+        turn = self.log.state.turn
+        waiting = {each.id: each for each in (turn.questions if turn else ()) if f"answer:{each.id}" not in posted}
+        if question_id not in waiting:
+            others = f"It is waiting on {', '.join(waiting)}." if waiting else "It is waiting on none."
+            raise UsageError(f"Session {self.log.id!r} has no open question {question_id!r}. {others}")
+        if expired(waiting[question_id]):
+            raise UsageError(f"The time to answer question {question_id} has run out. Send the answer as a new prompt.")
+        return waiting[question_id]
+
+    async def next_events(self, cursor: Cursor, *, follow: bool) -> tuple[list[e.Event], Cursor | None]:
+        """Wait for events past the cursor. Unless following, gives no cursor once no turn is running."""
+        log = self.log
+        while True:
+            events, cursor = await log.read_from(cursor)
+            if events:
+                return events, cursor
+            if not follow and not log.owned and (log.state.activity != "running" or await self.interrupted()):
+                if cursor == log.cursor:
+                    return [], None
+            else:
+                await log.changed()
+
+    async def interrupted(self) -> bool:
+        """Whether a turn was running in a process that has died."""
+        info = await self.log.store.info(self.log.id)
+        return info is not None and info.interrupted
+
+    @contextlib.asynccontextmanager
+    async def exclusive(self) -> AsyncIterator[None]:
+        """Own the session for a while, to change it between turns."""
+        async with self._ownership:
+            if self.log.owned or not await self.log.acquire():
+                raise SessionBusyError(self.log.id)
+            try:
+                yield
+            finally:
+                await self.log.release()
+
+    # The rest needs ownership, and no turn running.
+
+    async def _settle_inbox(self) -> list[Input]:
+        """Act on the mail that needs no driver, and return the inputs that are left."""
+        log = self.log
+        inbox = await log.store.inbox(log.id)
+        decisions = [mail for mail in inbox if isinstance(mail, Decision)]
+        await log.append(*(mail.entry for mail in decisions), consume=decisions)
+        cancel = next((mail for mail in inbox if isinstance(mail, Stop) and mail.outcome == "cancelled"), None)
+        if cancel and log.state.activity == "idle":
+            # An accepted input always gets a result, even one that was cancelled before its turn began.
+            await self._open_turn([mail for mail in inbox[: inbox.index(cancel)] if isinstance(mail, Input)])
+        if cancel:
+            await self.close_unfinished(cancel.cause)
+        inbox = await log.store.inbox(log.id)
+        await log.append(consume=[mail for mail in inbox if isinstance(mail, Stop)])
+        return [mail for mail in inbox if isinstance(mail, Input)]
+
+    async def _open_turn(self, inputs: Sequence[Input]) -> bool:
+        """Start a turn with the first prompt, and any steers that were left over ahead of it."""
+        if not inputs:
+            return False
+        await self.close_unfinished("superseded")
+        last = next((index for index, mail in enumerate(inputs) if mail.when == "next"), len(inputs) - 1)
+        taken = inputs[: last + 1]
+        messages = (mail.message(fence=self._fence) for mail in taken)
+        await self.log.append(e.TurnStarted(), *messages, turn_id=taken[-1].turn_id, consume=taken)
+        return True
+
+    async def close_unfinished(self, cause: str) -> None:
+        """Cancel the turn that nobody is driving, if there is one."""
+        log, turn = self.log, self.log.state.turn
+        if turn is None or log.state.activity == "idle":
+            return
+        ending = Ending("cancelled", cause=cause, phase="approval" if turn.questions else "parked")
+        await log.append(*close_calls(turn, ending))
+        closed = mail_closed_by(ending, await log.store.inbox(log.id))
+        await log.append(result_of(turn, ending, closed), consume=closed)

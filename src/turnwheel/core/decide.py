@@ -1,0 +1,40 @@
+"""What a turn does next. Pure: the same log always gives the same action, in any process."""
+
+from dataclasses import dataclass
+
+from turnwheel.core.ending import Ending
+from turnwheel.core.parts import ToolCall
+from turnwheel.core.state import TurnState
+from turnwheel.core.text import shorten
+
+STALL_STEPS = 5
+
+
+@dataclass(frozen=True, slots=True)
+class AskModel:
+    text_only: bool
+
+
+@dataclass(frozen=True, slots=True)
+class RunCalls:
+    calls: list[ToolCall]
+
+
+@dataclass(frozen=True, slots=True)
+class Review:
+    """The model has stopped. The turn completes unless something reopens it."""
+
+
+def decide(turn: TurnState, max_steps: int) -> AskModel | RunCalls | Review | Ending:
+    if turn.steps >= max_steps:
+        return Ending.because("max_steps", "max_steps", f"The turn reached its limit of {max_steps} steps.")
+    if calls := [state.call for state in turn.open_calls if state.parent_id is None]:
+        return RunCalls(calls)
+    if turn.step and not any(message.input_id for message in turn.unanswered):
+        ways, count = turn.step.failures()
+        if count >= STALL_STEPS:
+            reason = f"{count} steps in a row failed the same way. {shorten(min(ways), 300)}"
+            return Ending.because("stalled", "repeated_failure", reason)
+        if not (turn.step.calls or turn.unanswered or turn.step.reply.stop == "pause"):
+            return Review()
+    return AskModel(text_only=turn.steps == max_steps - 1)

@@ -1,0 +1,52 @@
+"""An agent as the loop sees it, with every default already chosen."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from turnwheel.core.errors import UsageError
+from turnwheel.core.events import Answer, ModelSwitched, Question
+from turnwheel.core.extension import Seams
+from turnwheel.core.model import ModelClient, Models
+from turnwheel.core.secrets import Secrets
+from turnwheel.core.settings import Limits
+from turnwheel.core.store import Store
+from turnwheel.core.tool import Tool, Workspace
+
+Response = Answer | bool | str | None
+OnQuestion = Callable[[Question], Response | Awaitable[Response]]
+"""Answers a question on the spot, or returns None to park the turn."""
+
+
+@dataclass(frozen=True, slots=True)
+class Definition:
+    models: Models
+    instructions: str
+    tools: Sequence[Tool]
+    seams: Seams
+    limits: Limits
+    store: Store
+    secrets: Secrets
+    workspace: Workspace | None
+    on_question: OnQuestion | None
+    fence: bool
+    load_output: Callable[[Any], Any] | None
+    """Turns a result's stored output into the type that the user asked for."""
+
+    def check_switch(self, switch: ModelSwitched) -> None:
+        cap = switch.max_output_tokens
+        if switch.model is None and cap is None:
+            raise UsageError("Name a model to switch to, an output cap, or both.")
+        if cap is not None and (type(cap) is not int or cap < 0):
+            raise UsageError(f"An output cap is a whole number of tokens, or 0 for the model's own, not {cap!r}.")
+        if switch.model is not None:
+            if not isinstance(switch.model, str):
+                raise UsageError("Switch to a model by name. Give a Model its name with Agent(alternates={...}).")
+            self.check_priced(self.models.get(switch.model))
+
+    def check_priced(self, model: ModelClient) -> None:
+        if self.limits.in_dollars and model.price(0) is None:
+            raise UsageError(
+                f"A dollar limit cannot be held, because the price of {model.name} is not known. "
+                "Set `price` for the model, or limit tokens instead."
+            )

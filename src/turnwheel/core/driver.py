@@ -1,0 +1,37 @@
+"""The loop. A new turn and a resumed one run this same code, because all that it knows comes from the log."""
+
+import asyncio
+
+from turnwheel.core.calls import run_next_calls
+from turnwheel.core.context import TurnContext
+from turnwheel.core.decide import AskModel, Review, RunCalls, decide
+from turnwheel.core.ending import Ending
+from turnwheel.core.requests import take_step
+
+
+async def drive(turn: TurnContext) -> Ending:
+    progress, max_steps = turn.progress, turn.limits.steps
+    while True:
+        await asyncio.sleep(0)  # a model and tools that never wait must not starve other sessions, or a cancel
+        await turn.take_mail(steers=not progress.open_calls and progress.steps < max_steps)
+        match decide(progress, max_steps):
+            case AskModel(text_only):
+                await take_step(turn, text_only=text_only)
+            case RunCalls(calls):
+                await run_next_calls(turn, calls)
+            case Review():
+                if not await _reopened(turn):
+                    return Ending("completed")
+            case Ending() as ending:
+                return ending
+
+
+async def _reopened(turn: TurnContext) -> bool:
+    """Give each extension, and then a late steer, the chance to keep the turn going."""
+    turn.phase = "finishing"
+    for extension in turn.agent.seams.on_stop:
+        if message := await extension.on_stop(turn):
+            await turn.tell(message, source=extension.name)
+        if turn.progress.unanswered:
+            return True
+    return await turn.take_mail()

@@ -1,0 +1,96 @@
+"""Ending a turn: the entries that close whatever it left open, and its result."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from turnwheel.core import events as e
+from turnwheel.core.inbox import Input, Mail, Stop
+from turnwheel.core.parts import Text
+from turnwheel.core.state import OUTCOME_UNKNOWN, CallState, TurnState
+
+TRUNCATED = "\n\n[truncated: the reply reached the output limit]"
+INTERRUPTED = "[interrupted]"
+
+
+@dataclass(frozen=True, slots=True)
+class Ending:
+    outcome: e.Outcome
+    error: e.Failure | None = None
+    cause: str | None = None
+    phase: e.Phase | None = None
+
+    @classmethod
+    def because(cls, outcome: e.Outcome, code: str, message: str, attempts: int | None = None) -> Self:
+        return cls(outcome, e.Failure(code, message, attempts))
+
+    @property
+    def pauses(self) -> bool:
+        """Whether open calls stay open, for `resume` to carry on with."""
+        return self.outcome in ("waiting", "suspended")
+
+
+class EndTurn(BaseException):
+    """Raised by an extension or a tool to end the turn. Like a cancellation, `except Exception` lets it pass."""
+
+    def __init__(self, ending: Ending) -> None:
+        super().__init__(ending.outcome)
+        self.ending = ending
+
+
+def close_calls(turn: TurnState, ending: Ending, running: Collection[str] = ()) -> Iterator[e.ToolFinished]:
+    """A result for each open call, innermost first. `running` names the calls that this process started."""
+    calls = turn.open_calls
+    parked = {call.call.id for call in calls if call.question}
+    for call in reversed(calls):
+        if call.call.id in parked and call.parent_id:
+            parked.add(call.parent_id)
+    for call in sorted(calls, key=lambda call: -call.call.id.count(".")):
+        accounted_for = call.call.id in running or call.call.id in parked
+        yield call.closed_with(_why_unfinished(call, ending, accounted_for=accounted_for))
+
+
+def _why_unfinished(call: CallState, ending: Ending, *, accounted_for: bool) -> str:
+    if call.started and not accounted_for:
+        return OUTCOME_UNKNOWN
+    if call.started:
+        return interrupted_while_running(ending)
+    if ending.outcome == "max_steps":
+        return "[refused] The turn had reached its step limit. Nothing ran."
+    return f"{INTERRUPTED} The turn {_ended(ending)} before this call started. Nothing ran."
+
+
+def interrupted_while_running(ending: Ending) -> str:
+    return f"{INTERRUPTED} The turn {_ended(ending)} after this call had started. It may have partly taken effect."
+
+
+def _ended(ending: Ending) -> str:
+    return "was cancelled" if ending.outcome == "cancelled" else f"ended ({ending.outcome})"
+
+
+def partial_reply(text: str) -> e.Message:
+    return e.Message("assistant", [Text(f"{text}\n\n{INTERRUPTED}")], stop="interrupted")
+
+
+def mail_closed_by(ending: Ending, inbox: Sequence[Mail]) -> list[Mail]:
+    """What an ending takes out of the inbox: requests to stop, and after a cancel the inputs that were ahead of it."""
+    stops = [mail for mail in inbox if isinstance(mail, Stop) and mail.outcome in (ending.outcome, "suspended")]
+    cancels = [inbox.index(stop) for stop in stops if stop.outcome == "cancelled"]
+    return [*stops, *(mail for mail in inbox[: max(cancels, default=0)] if isinstance(mail, Input))]
+
+
+def result_of(turn: TurnState, ending: Ending, closed: Sequence[Mail] = (), **report: Any) -> e.Result:
+    answer = turn.answer
+    truncated = answer is not None and answer.stop == "length" and not answer.calls
+    fields: dict[str, Any] = {
+        "text": (answer.text if answer else "") + TRUNCATED * truncated,
+        "truncated": truncated,
+        "steps": turn.steps,
+        "usage": turn.meter.usage,
+        "cost_usd": turn.meter.cost_usd,
+        "refused_calls": turn.refused_calls,
+        "files_changed": list(turn.files_changed),
+        "questions": turn.questions,
+        "undelivered": [e.Undelivered(mail.id, mail.text, mail.images) for mail in closed if isinstance(mail, Input)],
+    }
+    return e.Result(ending.outcome, error=ending.error, cause=ending.cause, phase=ending.phase, **fields | report)

@@ -1,0 +1,341 @@
+"""Everything a subscriber can see: entries, which are stored, and deltas, which are not.
+
+These definitions are the stored format. A field that equals its default is left out, so a default never changes.
+"""
+
+import re
+from decimal import Decimal
+from typing import Any, ClassVar, Literal
+
+import msgspec
+from msgspec import Struct
+
+from turnwheel.core.errors import TurnError
+from turnwheel.core.parts import Image, Part, Text, ToolCall, ToolSpec, Usage
+from turnwheel.core.text import fenced, shorten
+
+FORMAT_VERSION = 1
+DAMAGED = "damaged_entry"
+"""The code of the notice that stands in for an entry that cannot be read."""
+
+Outcome = Literal[
+    "completed",
+    "failed",
+    "no_answer",
+    "max_steps",
+    "budget_exhausted",
+    "deadline",
+    "stalled",
+    "waiting",
+    "cancelled",
+    "suspended",
+]
+Phase = Literal["before_request", "stream", "retry_wait", "approval", "between_calls", "tool", "finishing", "parked"]
+
+
+def _type_name(class_name: str) -> str:
+    return re.sub(r"(?<!^)(?=[A-Z])", "_", class_name).lower()
+
+
+class BaseEvent(Struct, frozen=True, kw_only=True, omit_defaults=True, tag=_type_name):
+    session_id: str = ""
+    turn_id: str = ""
+    parent_call_id: str | None = None
+
+    def __init_subclass__(cls) -> None:
+        # Each subclass declares `type` as a literal, so that `event.type == "..."` narrows for a type checker.
+        cls.type = _type_name(cls.__name__)  # type: ignore[attr-defined]
+
+
+class BaseDelta(BaseEvent, frozen=True):
+    seq: ClassVar[None] = None
+
+
+class BaseEntry(BaseEvent, frozen=True, kw_only=True):
+    seq: int = 0
+    at: float = 0.0
+    """Seconds since the epoch."""
+
+
+class TextDelta(BaseDelta, frozen=True):
+    type: ClassVar[Literal["text_delta"]]
+    text: str
+
+
+class ThinkingDelta(BaseDelta, frozen=True):
+    type: ClassVar[Literal["thinking_delta"]]
+    text: str
+
+
+class TextRetracted(BaseDelta, frozen=True):
+    """The deltas since the last `message` belong to a failed attempt, and are void."""
+
+    type: ClassVar[Literal["text_retracted"]]
+
+
+class ToolOutputDelta(BaseDelta, frozen=True):
+    type: ClassVar[Literal["tool_output_delta"]]
+    call_id: str
+    text: str
+
+
+class TurnStarted(BaseEntry, frozen=True):
+    type: ClassVar[Literal["turn_started"]]
+    resumed: bool = False
+
+
+class Configured(BaseEntry, frozen=True):
+    """The agent's definition, stored when it first applies and whenever it changes."""
+
+    type: ClassVar[Literal["configured"]]
+    model: str
+    instructions: str
+    tools: list[ToolSpec]
+    cause: str = ""
+
+
+class Message(BaseEntry, frozen=True):
+    type: ClassVar[Literal["message"]]
+    role: Literal["user", "assistant"]
+    parts: list[Part]
+    source: str = ""
+    """Who wrote a user message: `user`, `event`, or the name of an extension."""
+    input_id: str = ""
+    fence: str | None = None
+    model: str = ""
+    made_by: str = ""
+    """A fingerprint of the endpoint and model, which alone may get opaque reasoning back."""
+    stop: Literal["end", "length", "pause", "interrupted"] = "end"
+    response_id: str = ""
+
+    @property
+    def text(self) -> str:
+        return "".join(part.text for part in self.parts if isinstance(part, Text))
+
+    @property
+    def title(self) -> str:
+        return shorten(" ".join(self.text[:400].split()), 80)
+
+    @property
+    def calls(self) -> list[ToolCall]:
+        return [part for part in self.parts if isinstance(part, ToolCall)]
+
+
+class Failure(Struct, frozen=True, omit_defaults=True):
+    code: str
+    message: str
+    attempts: int | None = None
+
+
+class ModelStarted(BaseEntry, frozen=True):
+    """An attempt is about to be sent. Until it finishes, all that it reserved counts as spent."""
+
+    type: ClassVar[Literal["model_started"]]
+    model: str
+    reserved_tokens: int
+    reserved_usd: Decimal | None = None
+    purpose: str = "step"
+
+
+class ModelFinished(BaseEntry, frozen=True):
+    type: ClassVar[Literal["model_finished"]]
+    started_seq: int
+    usage: Usage
+    cost_usd: Decimal | None = None
+    estimated: bool = False
+    error: str | None = None
+
+
+class Retry(BaseEntry, frozen=True):
+    type: ClassVar[Literal["retry"]]
+    attempt: int
+    delay: float
+    error: Failure
+
+
+class ModelSwitched(BaseEntry, frozen=True):
+    type: ClassVar[Literal["model_switched"]]
+    by: Literal["user", "model", "fallback"]
+    model: str | None = None
+    max_output_tokens: int | None = None
+    """0 goes back to the model's own setting."""
+
+
+class HistoryStripped(BaseEntry, frozen=True):
+    """A provider rejected these parts of the history so far, so they are never sent again."""
+
+    type: ClassVar[Literal["history_stripped"]]
+    parts: Literal["reasoning", "images"]
+    cause: str
+
+
+class CacheBreak(BaseEntry, frozen=True):
+    type: ClassVar[Literal["cache_break"]]
+    cause: str
+    previous_tokens: int
+    tokens: int
+    block: str | None = None
+
+
+class ToolStarted(BaseEntry, frozen=True):
+    """The intent to run a call, on its final arguments."""
+
+    type: ClassVar[Literal["tool_started"]]
+    call_id: str
+    name: str
+    arguments: dict[str, Any]
+    replay_safe: bool = False
+
+
+class ToolFinished(BaseEntry, frozen=True):
+    type: ClassVar[Literal["tool_finished"]]
+    call_id: str
+    name: str
+    is_error: bool
+    output: str
+    fence: str | None = None
+    advice: str = ""
+    """Trusted words that follow the output, outside its fence."""
+    images: list[Image] = []
+    blob: str = ""
+    """The whole output, if `output` is only its head and tail."""
+    files_changed: list[str] = []
+    details: dict[str, Any] = {}
+    """For front ends, such as a diff. The model does not see it."""
+
+    @property
+    def content(self) -> str:
+        """The text that the model gets."""
+        text = fenced(self.output if self.output.strip() else "(no output)", self.fence)
+        return f"{text}\n{self.advice}" if self.advice else text
+
+
+class ToolAmended(BaseEntry, frozen=True):
+    type: ClassVar[Literal["tool_amended"]]
+    call_id: str
+    advice: str
+    is_error: bool = False
+
+
+class Question(BaseEntry, frozen=True):
+    """An approval or a question for the user, bound to one call and its exact arguments."""
+
+    type: ClassVar[Literal["question"]]
+    id: str
+    kind: Literal["approval", "question"]
+    prompt: str
+    call_id: str
+    tool: str
+    arguments: dict[str, Any]
+    expires_at: float | None = None
+
+
+class Answer(BaseEntry, frozen=True, kw_only=True):
+    type: ClassVar[Literal["answer"]]
+    question_id: str = ""
+    allow: bool | None = None
+    always: bool = False
+    text: str = ""
+
+
+class Notice(BaseEntry, frozen=True):
+    type: ClassVar[Literal["notice"]]
+    message: str
+    code: str = ""
+
+
+class Record(BaseEntry, frozen=True):
+    """An extension's own durable state: the latest value for each topic and key. A value of None removes the key."""
+
+    type: ClassVar[Literal["record"]]
+    topic: str
+    key: str
+    value: Any = None
+    rewinds: bool = False
+    """Whether a rewind takes it back with the conversation, as it does a plan but not a count of uses."""
+
+
+class Forked(BaseEntry, frozen=True):
+    """The entries before this one are a copy of the parent's."""
+
+    type: ClassVar[Literal["forked"]]
+    parent: str
+    branch: str
+
+
+class Rewound(BaseEntry, frozen=True):
+    """The conversation is again as it was just before the entry `before_seq`: a turn's start, or another rewind."""
+
+    type: ClassVar[Literal["rewound"]]
+    before_seq: int
+    began_seq: int
+    """Where this rewind's own entries begin."""
+
+
+class RunningCommand(Struct, frozen=True):
+    session_id: int
+    cmd: str
+
+
+class Undelivered(Struct, frozen=True, omit_defaults=True):
+    """An input that a cancel handed back."""
+
+    id: str
+    text: str
+    images: list[Image] = []
+
+
+class Result(BaseEntry, frozen=True, omit_defaults=False):
+    """How a turn ended or paused, with totals for the whole turn."""
+
+    type: ClassVar[Literal["result"]]
+    outcome: Outcome
+    text: str = ""
+    truncated: bool = False
+    steps: int = 0
+    usage: Usage = Usage()
+    cost_usd: Decimal | None = None
+    output: Any = None
+    refused_calls: int = 0
+    files_changed: list[str] = []
+    done_check: bool | None = None
+    error: Failure | None = None
+    questions: list[Question] = []
+    phase: Phase | None = None
+    """What the turn was doing when it was stopped from outside."""
+    cause: str | None = None
+    undelivered: list[Undelivered] = []
+    running_commands: list[RunningCommand] = []
+
+    def raise_for_outcome(self) -> None:
+        if self.outcome != "completed":
+            reason, code = (f": {self.error.message}", self.error.code) if self.error else (".", None)
+            raise TurnError(f"The turn ended as {self.outcome}{reason}", self.outcome, code)
+
+
+Delta = TextDelta | ThinkingDelta | TextRetracted | ToolOutputDelta
+Entry = (
+    TurnStarted
+    | Configured
+    | Message
+    | ModelStarted
+    | ModelFinished
+    | Retry
+    | ModelSwitched
+    | HistoryStripped
+    | CacheBreak
+    | ToolStarted
+    | ToolFinished
+    | ToolAmended
+    | Question
+    | Answer
+    | Notice
+    | Record
+    | Forked
+    | Rewound
+    | Result
+)
+Event = Entry | Delta
+
+to_json = msgspec.json.Encoder(decimal_format="number").encode
+entry_from_json: "msgspec.json.Decoder[Entry]" = msgspec.json.Decoder(Entry)

@@ -1,0 +1,139 @@
+"""The one way to add behaviour. Every built-in feature is an extension, and uses nothing that yours cannot."""
+
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self
+
+from turnwheel.core.ending import Ending
+from turnwheel.core.events import Message, ToolFinished
+from turnwheel.core.model import Reply, Request
+from turnwheel.core.tool import Effect, Output, Tool
+
+if TYPE_CHECKING:
+    from turnwheel.core.context import TurnContext
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """A call whose arguments fit its tool."""
+
+    id: str
+    tool: Tool
+    arguments: dict[str, Any]
+    parent_id: str | None = None
+
+    @property
+    def name(self) -> str:
+        return self.tool.name
+
+    @property
+    def effects(self) -> frozenset[Effect] | None:
+        return self.tool.effects_of(self.arguments)
+
+
+@dataclass(frozen=True, slots=True)
+class Deny:
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Ask:
+    prompt: str
+
+
+@dataclass(frozen=True, slots=True)
+class Skip:
+    """Give the call this output without running it."""
+
+    output: Output
+
+
+Verdict = Deny | Skip | Ask
+"""Strictest first. No verdict lets the call run."""
+
+
+@dataclass(frozen=True, slots=True)
+class Amend:
+    advice: str
+    is_error: bool = False
+
+
+class Extension:
+    """Override the seams that you need. Extensions run in order, and of two `around` seams the earlier is outermost.
+
+    One instance serves every session of its agent, so state belongs in the log (`turn.record`) or in `turn.scratch`.
+    A cancel raises CancelledError in whichever seam is running. Raise `EndTurn` to end the turn yourself.
+    """
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    async def __aenter__(self) -> Self:
+        """Take resources, as the agent opens."""
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        """Release them, as it closes."""
+
+    def tools(self, turn: "TurnContext") -> Iterable[Tool]:
+        return ()
+
+    def instructions(self, turn: "TurnContext") -> str:
+        """Added to the agent's own. Keep it steady: any change empties the provider's prompt cache."""
+        return ""
+
+    async def around_turn(self, turn: "TurnContext", proceed: Callable[[], Awaitable[Ending]]) -> Ending:
+        """Wraps each stretch of a turn, from its start or resumption until just before its result is stored."""
+        return await proceed()
+
+    async def on_input(self, turn: "TurnContext", message: Message) -> None:
+        """Sees each stored prompt or steer before the model does; again if the process stopped in between."""
+
+    async def before_model(self, turn: "TurnContext") -> None:
+        """Runs before each step's request is built."""
+
+    async def around_model(
+        self, turn: "TurnContext", request: Request, proceed: Callable[[Request], Awaitable[Reply]]
+    ) -> Reply:
+        """Wraps every model call, whoever makes it."""
+        return await proceed(request)
+
+    async def rewrite_call(self, turn: "TurnContext", call: Call) -> dict[str, Any] | None:
+        """Return other arguments. They are validated again, and it is they that are judged."""
+        return None
+
+    async def check_call(self, turn: "TurnContext", call: Call) -> Verdict | None:
+        """Judge the final arguments. The strictest verdict of all extensions wins, and an exception denies."""
+        return None
+
+    async def around_call(self, turn: "TurnContext", call: Call, proceed: Callable[[], Awaitable[Output]]) -> Output:
+        """Wraps the tool itself, once the intent is stored."""
+        return await proceed()
+
+    async def after_call(self, turn: "TurnContext", call: Call, result: ToolFinished) -> Amend | None:
+        """Sees the stored result of a call that ran."""
+        return None
+
+    async def on_stop(self, turn: "TurnContext") -> str | None:
+        """The model has stopped. Return a message to reopen the turn; `turn.times_told(self)` counts yours so far."""
+        return None
+
+
+class Seams:
+    """The extensions that override each seam, so that the others cost nothing."""
+
+    def __init__(self, extensions: Sequence[Extension]) -> None:
+        def overriding(seam: str) -> list[Extension]:
+            return [each for each in extensions if getattr(type(each), seam) is not getattr(Extension, seam)]
+
+        self.all = list(extensions)
+        self.around_turn = overriding("around_turn")
+        self.on_input = overriding("on_input")
+        self.before_model = overriding("before_model")
+        self.around_model = overriding("around_model")
+        self.rewrite_call = overriding("rewrite_call")
+        self.check_call = overriding("check_call")
+        self.around_call = overriding("around_call")
+        self.after_call = overriding("after_call")
+        self.on_stop = overriding("on_stop")

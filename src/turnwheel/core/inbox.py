@@ -1,0 +1,43 @@
+"""What anyone may post to a session, owner or not. It waits in the store until the owner moves it into the log."""
+
+from typing import Literal
+
+import msgspec
+from msgspec import Struct, field
+
+from turnwheel.core.events import Answer, Message, ModelSwitched
+from turnwheel.core.parts import Image, Part, Text
+from turnwheel.core.text import new_id
+
+
+class Input(Struct, frozen=True, omit_defaults=True, tag="input"):
+    text: str
+    when: Literal["next", "steer"]
+    origin: Literal["user", "event"] = "user"
+    images: list[Image] = []
+    id: str = field(default_factory=new_id)
+    turn_id: str = field(default_factory=new_id)
+    """The id of the turn that it starts, if it starts one."""
+
+    def message(self, *, fence: bool) -> Message:
+        parts: list[Part] = [*self.images, *([Text(self.text)] if self.text.strip() else [])]
+        untrusted = fence and self.origin == "event"
+        return Message("user", parts, source=self.origin, input_id=self.id, fence="event" if untrusted else None)
+
+
+class Stop(Struct, frozen=True, tag="stop"):
+    outcome: Literal["cancelled", "suspended"]
+    cause: str
+    id: str = field(default_factory=new_id)
+
+
+class Decision(Struct, frozen=True, tag="decision"):
+    """An entry for the owner to append as it is."""
+
+    entry: Answer | ModelSwitched
+    id: str = field(default_factory=new_id)
+
+
+Mail = Input | Stop | Decision
+
+mail_from_json: "msgspec.json.Decoder[Mail]" = msgspec.json.Decoder(Mail)

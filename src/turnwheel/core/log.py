@@ -1,0 +1,138 @@
+"""One session's log in this process: the only path by which an entry is stored, applied and announced."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Collection
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from turnwheel.core.events import Entry, Event, Message, Result, TurnStarted
+from turnwheel.core.feed import Feed
+from turnwheel.core.inbox import Mail
+from turnwheel.core.parts import Image
+from turnwheel.core.secrets import Secrets
+from turnwheel.core.state import State, activity_after, apply
+from turnwheel.core.store import StaleWriteError, Store, Summary
+
+POLL_SECONDS = 0.1
+
+
+class Cursor(NamedTuple):
+    """A subscriber's place: in the feed, and in the store for when the feed has moved on."""
+
+    position: int
+    seq: int
+
+    @classmethod
+    def after(cls, seq: int) -> "Cursor":
+        return cls(-1, seq)
+
+
+class Log:
+    def __init__(self, store: Store, session_id: str, secrets: Secrets) -> None:
+        self.store = store
+        self.id = session_id
+        self.secrets = secrets
+        self.state = State()
+        self.feed = Feed()
+        self._token: int | None = None
+        self._order = asyncio.Lock()
+
+    @property
+    def owned(self) -> bool:
+        return self._token is not None
+
+    @property
+    def cursor(self) -> Cursor:
+        return Cursor(self.feed.end, self.state.seq)
+
+    async def refresh(self) -> None:
+        """Catch up with what other owners have appended."""
+        async with self._order:
+            for entry in await self.store.read(self.id, self.state.seq):
+                apply(self.state, entry)
+                self.feed.publish(entry)
+
+    async def acquire(self) -> bool:
+        """Become the owner if nobody is. Either way, catch up."""
+        self._token = await self.store.acquire(self.id)
+        try:
+            await self.refresh()
+        except BaseException:
+            await self.release()
+            raise
+        return self.owned
+
+    async def release(self) -> None:
+        token, self._token = self._token, None
+        if token is not None:
+            await self.store.release(self.id, token)
+            self.feed.wake()  # subscribers must now poll
+
+    async def append(self, *entries: Entry, turn_id: str = "", consume: Collection[Mail] = ()) -> list[Entry]:
+        """Store entries, all or none, and return them as they were stored."""
+        if not entries and not consume:
+            return []
+        async with self._order:
+            if self._token is None:
+                raise StaleWriteError(self.id)
+            state, now = self.state, round(time.time(), 3)
+            turn_id = turn_id or (state.turn.id if state.turn else "")
+            stamped = [
+                replace(self.secrets.clean(entry), session_id=self.id, turn_id=turn_id, seq=seq, at=now)
+                for seq, entry in enumerate(entries, state.seq + 1)
+            ]
+            await self.store.append(
+                self.id,
+                self._token,
+                stamped,
+                expected_seq=state.seq,
+                consume=[mail.id for mail in consume],
+                summary=_summary_after(state, stamped),
+            )
+            for entry in stamped:
+                apply(state, entry)
+                self.feed.publish(entry)
+            return stamped
+
+    async def keep_images(self, images: Collection[Image]) -> list[Image]:
+        """Move the bytes to blobs, and return images that refer to them."""
+        return [
+            Image(image.media_type, blob=await self.store.put_blob(self.id, image.data)) if image.data else image
+            for image in images
+        ]
+
+    async def read_from(self, cursor: Cursor) -> tuple[list[Event], Cursor]:
+        """The events past a cursor, and the cursor after them. A reader far behind misses deltas, and nothing else."""
+        end = self.cursor
+        events = self.feed.since(cursor.position)
+        if events is None:
+            events = [entry for entry in await self.store.read(self.id, cursor.seq) if entry.seq <= end.seq]
+        return events, end
+
+    async def changed(self) -> None:
+        """Wait until there may be more to read."""
+        if self.owned:
+            await self.feed.changed()
+            return
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(POLL_SECONDS):
+                await self.feed.changed()
+        await self.refresh()
+
+
+def summarize(state: State) -> Summary:
+    return Summary(state.activity, state.title, len(state.turn_starts), state.meter.cost_usd)
+
+
+def _summary_after(state: State, entries: list[Entry]) -> Summary | None:
+    """The listing once these entries are stored. It changes only where a turn starts or ends."""
+    match entries:
+        case [TurnStarted(resumed=resumed), *others]:
+            title = state.title or next((entry.title for entry in others if isinstance(entry, Message)), "")
+            return Summary("running", title, len(state.turn_starts) + (not resumed), state.meter.cost_usd)
+        case [*_, Result() as result]:
+            return replace(summarize(state), state=activity_after(result))
+    return None

@@ -1,0 +1,37 @@
+"""What a turn or a session has used, read from the log."""
+
+from dataclasses import dataclass
+from decimal import Decimal
+
+from turnwheel.core.events import ModelFinished, ModelStarted
+from turnwheel.core.parts import Usage
+
+
+@dataclass(slots=True)
+class Meter:
+    usage: Usage = Usage()  # noqa: RUF009 - immutable
+    cost_usd: Decimal | None = None
+    """None until a priced attempt has finished."""
+    reserved_tokens: int = 0
+    """Held by attempts in flight, and for good by those that a crash cut short."""
+    reserved_usd: Decimal = Decimal(0)
+
+    @property
+    def committed_tokens(self) -> int:
+        return self.usage.total_tokens + self.reserved_tokens
+
+    @property
+    def committed_usd(self) -> Decimal:
+        return (self.cost_usd or 0) + self.reserved_usd
+
+    def reserve(self, started: ModelStarted) -> None:
+        self.reserved_tokens += started.reserved_tokens
+        self.reserved_usd += started.reserved_usd or 0
+
+    def settle(self, started: ModelStarted | None, finished: ModelFinished) -> None:
+        if started:
+            self.reserved_tokens -= started.reserved_tokens
+            self.reserved_usd -= started.reserved_usd or 0
+        self.usage += finished.usage
+        if finished.cost_usd is not None:
+            self.cost_usd = (self.cost_usd or 0) + finished.cost_usd

@@ -1,0 +1,189 @@
+"""What the loop needs from a model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from decimal import Decimal
+from typing import Literal, Protocol
+
+from turnwheel.core.errors import TurnwheelError, UsageError
+from turnwheel.core.history import History
+from turnwheel.core.parts import Part, Text, ToolSpec, Usage
+from turnwheel.core.secrets import Secrets
+from turnwheel.core.settings import Settings, exact
+from turnwheel.core.text import shorten
+
+DEFAULT_MODEL = "default"
+DEFAULT_OUTPUT_CAP = 32_000
+"""Stands in for `max_output_tokens` wherever a cap is needed and none is set."""
+
+
+class Price(Settings, frozen=True):
+    """US dollars for a million tokens. Cached tokens cost as input unless they have a price of their own."""
+
+    input: float
+    output: float
+    cache_read: float | None = None
+    cache_write: float | None = None
+
+    def __post_init__(self) -> None:
+        self.require_positive("input", "output", "cache_read", "cache_write", zero=True)
+
+    def cost(self, usage: Usage) -> Decimal:
+        fresh = max(0, usage.input_tokens - usage.cache_read_tokens - usage.cache_write_tokens)
+        charges = (
+            (fresh, self.input),
+            (usage.output_tokens, self.output),
+            (usage.cache_read_tokens, self.cache_read),
+            (usage.cache_write_tokens, self.cache_write),
+        )
+        return sum((n * exact(self.input if rate is None else rate) for n, rate in charges), Decimal(0)) / 10**6
+
+    def most(self, input_tokens: int, output_tokens: int) -> Decimal:
+        """The cost if the cache turns out as badly as it can."""
+        dearest = max(self.input, self.cache_read or 0, self.cache_write or 0)
+        return (input_tokens * exact(dearest) + output_tokens * exact(self.output)) / 10**6
+
+
+class RetryPolicy(Settings, frozen=True):
+    max_retries: int = 6
+    initial_delay: float = 1.0
+    max_delay: float = 60.0
+
+    def __post_init__(self) -> None:
+        self.require_positive("max_retries", zero=True, whole=True)
+        self.require_positive("initial_delay", "max_delay", zero=True)
+
+
+class ModelError(TurnwheelError):
+    """One failed attempt. `billed` is false where the provider cannot have charged for it."""
+
+    def __init__(
+        self, code: str, message: str, *, retryable: bool = False, retry_after: float | None = None, billed: bool = True
+    ) -> None:
+        super().__init__(shorten(message, 1000))
+        self.code = code
+        self.retryable = retryable
+        self.retry_after = retry_after
+        self.billed = billed
+        self.attempts = 1
+
+    def add(self, sentence: str) -> None:
+        self.args = (f"{self} {sentence}",)
+
+
+@dataclass(slots=True)
+class Tally:
+    """What an attempt is known to have used so far, for when it does not finish."""
+
+    usage: Usage | None = None
+    streamed_chars: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    model: "ModelClient"
+    history: History
+    instructions: str = ""
+    tools: Sequence[ToolSpec] = ()
+    text_only: bool = False
+    """The tools stay in the request, so that the cached prefix does, but may not be called."""
+    max_output_tokens: int | None = None
+    purpose: str = "step"
+    tally: Tally = field(default_factory=Tally)
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    parts: list[Part]
+    stop: Literal["end", "length", "pause"] = "end"
+    usage: Usage | None = None
+    response_id: str = ""
+    model: "ModelClient | None" = None
+    """Filled in by the loop."""
+
+    @property
+    def text(self) -> str:
+        return "".join(part.text for part in self.parts if isinstance(part, Text))
+
+
+class Channel(Protocol):
+    """A client's line to the session during one attempt."""
+
+    session_id: str
+    secrets: Secrets
+
+    def text(self, delta: str) -> None: ...
+
+    def thinking(self, delta: str) -> None: ...
+
+    async def blob(self, blob: str) -> bytes | None: ...
+
+
+class ModelClient(ABC):
+    name: str
+    fingerprint: str = ""
+    """Identifies the endpoint and model, which alone can read the opaque reasoning that they made."""
+    max_output_tokens: int | None = None
+    max_input_tokens: int | None = None
+    cache_seconds: float = 300
+    window_setting: str = ""
+    """If the server may cut a long prompt without saying so, the setting that would stop it."""
+    retry: RetryPolicy = RetryPolicy()
+    fallback: Sequence[str] = ()
+
+    @abstractmethod
+    async def complete(self, request: Request, channel: Channel) -> Reply:
+        """Make one attempt. Return only a reply that reached its end marker; otherwise raise ModelError."""
+
+    def price(self, input_tokens: int) -> Price | None:
+        """The rates for a request of this size, if they are known."""
+        return None
+
+    @property
+    def price_at_hand(self) -> bool:
+        """False if `price` would first have to load something slow."""
+        return True
+
+    def check(self) -> None:  # noqa: B027 - not every client needs setting up
+        """Raise UsageError if no request could be sent, for want of a key, say."""
+
+    def context_window(self) -> int | None:
+        return None
+
+    def keys(self) -> Iterable[str | None]:
+        """The credentials as they are now, so that they can be kept out of the log."""
+        return ()
+
+    async def aclose(self) -> None:  # noqa: B027 - not every client holds resources
+        """Let go of connections. The client opens them again if it is used again."""
+
+
+class Models:
+    """An agent's models by name: `default`, its alternates, and any `provider:model` that it is switched to."""
+
+    def __init__(self, named: Mapping[str, ModelClient], connect: Callable[[str], ModelClient]) -> None:
+        self.named = dict(named)
+        self._connect = connect
+        self._others: dict[str, ModelClient] = {}
+
+    @property
+    def default(self) -> ModelClient:
+        return self.named[DEFAULT_MODEL]
+
+    def all(self) -> list[ModelClient]:
+        return [*self.named.values(), *self._others.values()]
+
+    def get(self, name: str) -> ModelClient:
+        if client := self.named.get(name) or self._others.get(name):
+            return client
+        if ":" not in name and name != "local":
+            raise UsageError(f"There is no model {name!r}. Use one of {', '.join(self.named)}, or provider:model.")
+        return self._others.setdefault(name, self._connect(name))
+
+    def keys(self) -> Iterable[str | None]:
+        return (key for client in self.all() for key in client.keys())  # noqa: SIM118 - not a mapping
+
+    async def aclose(self) -> None:
+        for client in self.all():
+            await client.aclose()

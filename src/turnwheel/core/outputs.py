@@ -1,0 +1,48 @@
+"""Turning a tool's output into an entry of bounded size."""
+
+import msgspec
+
+from turnwheel.core.events import ToolFinished
+from turnwheel.core.log import Log
+from turnwheel.core.parts import ToolCall
+from turnwheel.core.text import valid_text
+from turnwheel.core.tool import Output
+
+MAX_KEPT_CHARS = 64 * 2**20
+PAGER = "read_output"
+
+
+async def stored_result(
+    log: Log, call: ToolCall, parent_id: str | None, output: Output, fence: str | None, limit: int
+) -> ToolFinished:
+    """The result to store. What does not fit goes to a blob first."""
+    log.secrets.refresh()
+    text, whole, advice, blob = output.text, output.whole, output.advice, ""
+    if whole is None and len(text) > limit:
+        whole = text
+    if whole:
+        whole = head_and_tail(log.secrets.scrub(valid_text(whole)), MAX_KEPT_CHARS)  # scrub before a cut splits a key
+        blob = await log.store.put_blob(log.id, whole.encode())
+        advice = f'{advice}\nThe output was shortened. {PAGER}(id="{blob}") pages through {len(whole):,} characters.'
+        if output.whole is None:
+            text = head_and_tail(whole, limit)
+    return ToolFinished(
+        call.id,
+        call.name,
+        output.is_error,
+        text,
+        fence,
+        advice.strip(),
+        await log.keep_images(output.images),
+        blob,
+        list(output.files_changed),
+        msgspec.to_builtins(output.details, enc_hook=str, str_keys=True) if output.details else {},
+        parent_call_id=parent_id,
+    )
+
+
+def head_and_tail(text: str, limit: int) -> str:
+    if len(text) <= limit:
+        return text
+    head, tail = limit // 2, len(text) - limit // 2
+    return f"{text[:head]}\n[... {tail - head:,} characters left out, from offset {head} ...]\n{text[tail:]}"

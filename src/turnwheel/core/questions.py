@@ -1,0 +1,85 @@
+"""Asking a person. A question is an entry, so it can wait for days and be answered by another process."""
+
+import asyncio
+import time
+from functools import partial
+from typing import Literal
+
+import msgspec
+
+from turnwheel.core.context import TurnContext
+from turnwheel.core.definition import OnQuestion
+from turnwheel.core.ending import Ending, EndTurn
+from turnwheel.core.errors import UsageError
+from turnwheel.core.events import Answer, Question
+from turnwheel.core.extension import Call
+from turnwheel.core.text import stable_id
+from turnwheel.core.threads import call_user_function, is_async_callable
+
+
+async def ask(
+    turn: TurnContext, call: Call, kind: Literal["approval", "question"], prompt: str, seconds: float | None = None
+) -> Answer | None:
+    """The answer, from the log or from `on_question`. None if there is none yet."""
+    step = turn.progress.step
+    assert step
+    # The id follows from what is asked, so the same call finds its answer after a restart and no other call can.
+    arguments = msgspec.json.encode(call.arguments, order="sorted").decode()
+    question_id = stable_id(call.id, arguments, prompt if kind == "question" else "", length=8)
+    if question_id in step.answers:
+        return step.answers[question_id]
+    turn.phase = "approval"
+    question = next((each for each in turn.progress.questions if each.id == question_id), None)
+    if question is None:
+        expires_at = None if seconds is None else time.time() + seconds
+        asked = Question(
+            question_id, kind, prompt, call.id, call.name, call.arguments, expires_at, parent_call_id=call.parent_id
+        )
+        await turn.append(asked)
+        question = step.calls[call.id].question
+        assert question
+    if turn.agent.on_question and not expired(question):
+        await _ask_callback(turn, turn.agent.on_question, question)
+    if question_id not in step.answers and expired(question):
+        raise EndTurn(Ending.because("failed", "input_timeout", f"Nobody answered in time: {prompt}"))
+    return step.answers.get(question_id)
+
+
+async def _ask_callback(turn: TurnContext, on_question: OnQuestion, question: Question) -> None:
+    """Race the callback against an answer from elsewhere, and the time limit."""
+    callback = asyncio.create_task(
+        call_user_function(partial(on_question, question), is_async=is_async_callable(on_question))
+    )
+    try:
+        while not (callback.done() or expired(question)) and question in turn.progress.questions:
+            mail = asyncio.create_task(turn.more_mail())
+            timeout = question.expires_at and question.expires_at - time.time()
+            try:
+                await asyncio.wait([callback, mail], timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                mail.cancel()
+            await turn.take_mail()
+        if callback.done() and question in turn.progress.questions and (response := callback.result()) is not None:
+            await turn.append(answer_to(question, response))
+    finally:
+        callback.cancel()
+
+
+def expired(question: Question) -> bool:
+    return question.expires_at is not None and time.time() >= question.expires_at
+
+
+def answer_to(question: Question, response: Answer | bool | str) -> Answer:
+    """Bind a response to its question, and check that it is of the right kind."""
+    if isinstance(response, bool):
+        response = Answer(allow=response)
+    elif isinstance(response, str):
+        response = Answer(text=response)
+    elif not isinstance(response, Answer):
+        raise UsageError(f"An answer is True, False, text or an Answer, not {type(response).__name__}.")
+    allow = True if response.always and response.allow is None else response.allow
+    if question.kind == "approval" and allow is None:
+        raise UsageError(f"Question {question.id} asks for approval of {question.tool}: allow it or deny it.")
+    if question.kind == "question" and allow is not False and not response.text.strip():
+        raise UsageError(f"Question {question.id} needs an answer in words.")
+    return Answer(question_id=question.id, allow=allow, always=response.always, text=response.text)

@@ -1,0 +1,148 @@
+"""The model path. Every model call, whoever makes it, goes through `call_model`."""
+
+import asyncio
+from dataclasses import replace
+from functools import partial
+
+import msgspec
+
+from turnwheel.core import events as e
+from turnwheel.core.context import TurnContext
+from turnwheel.core.history import History
+from turnwheel.core.model import ModelError, Reply, Request, Tally
+from turnwheel.core.parts import Part, Text, ToolCall
+from turnwheel.core.text import new_id, valid_text
+
+LAST_STEP = (
+    "You have reached the step limit, and can call no more tools. "
+    "Reply with text only: your answer, or what is done and what remains."
+)
+
+
+async def take_step(turn: TurnContext, *, text_only: bool) -> None:
+    """Ask the model for its next reply, and store it."""
+    turn.phase = "before_request"
+    for message in [message for message in turn.progress.unanswered if message.input_id]:
+        for extension in turn.agent.seams.on_input:
+            await extension.on_input(turn, message)
+    for extension in turn.agent.seams.before_model:
+        await extension.before_model(turn)
+    if text_only and turn.tools and not any(message.source == "step_limit" for message in turn.progress.unanswered):
+        await turn.tell(LAST_STEP, source="step_limit")
+    reply = await call_model(turn, turn.request(text_only=text_only))
+    model = reply.model or turn.model
+    parts = [_with_our_id(part) for part in reply.parts]
+    if reply.stop == "length" and isinstance(parts[-1], ToolCall):
+        parts[-1] = msgspec.structs.replace(parts[-1], cut=True)
+    await turn.append(
+        e.Message(
+            "assistant",
+            parts,
+            model=model.name,
+            made_by=model.fingerprint,
+            stop=reply.stop,
+            response_id=reply.response_id,
+        )
+    )
+    turn.partial_text.clear()
+
+
+async def ask_model(
+    turn: TurnContext, prompt: str, *, instructions: str = "", model: str | None = None, purpose: str = "extension"
+) -> str:
+    """A one-off question to a model, within the turn's budget and outside its history."""
+    client = turn.agent.models.get(model) if model else turn.model
+    history = History([turn.log.secrets.clean(e.Message("user", [Text(prompt)]))])
+    request = Request(client, history, instructions, max_output_tokens=client.max_output_tokens, purpose=purpose)
+    return (await call_model(turn, request)).text
+
+
+async def call_model(turn: TurnContext, request: Request) -> Reply:
+    proceed = partial(_attempt, turn)
+    for extension in reversed(turn.agent.seams.around_model):
+        proceed = partial(extension.around_model, turn, proceed=proceed)
+    return await proceed(request)
+
+
+async def _attempt(turn: TurnContext, request: Request) -> Reply:
+    channel = _Channel(turn, request.tally, live=request.purpose == "step")
+    if channel.live:
+        turn.phase = "stream"
+        turn.partial_text.clear()
+    try:
+        reply = await request.model.complete(request, channel)
+        request.tally.usage = reply.usage
+        _require_content(reply)
+    except Exception:
+        channel.retract()
+        raise
+    except asyncio.CancelledError:
+        if turn.stopping is None or turn.stopping.pauses:  # the request will be made again
+            channel.retract()
+        raise
+    channel.flush()
+    return replace(reply, model=request.model)
+
+
+def _require_content(reply: Reply) -> None:
+    if reply.stop == "pause" or any(
+        isinstance(part, ToolCall) or (isinstance(part, Text) and part.text.strip()) for part in reply.parts
+    ):
+        return
+    if reply.stop == "length":
+        raise ModelError("output_cap", "The model reached its output cap before it said anything. Raise the cap.")
+    raise ModelError("empty_reply", "The model's reply had no content. Try again, or rephrase.", retryable=True)
+
+
+def _with_our_id(part: Part) -> Part:
+    # Nine letters and digits make an id that every provider accepts.
+    return msgspec.structs.replace(part, id=new_id(9)) if isinstance(part, ToolCall) else part
+
+
+class _Channel:
+    """Publishes an attempt's deltas, holding back any end of the text that may be the start of a key."""
+
+    def __init__(self, turn: TurnContext, tally: Tally, *, live: bool) -> None:
+        self.session_id = turn.session_id
+        self.secrets = turn.log.secrets
+        self.live = live
+        self._turn = turn
+        self._tally = tally
+        self._kind: type[e.TextDelta | e.ThinkingDelta] | None = None
+        self._held = ""
+
+    def text(self, delta: str) -> None:
+        if self.live:
+            self._turn.partial_text.append(delta)
+        self._add(e.TextDelta, delta)
+
+    def thinking(self, delta: str) -> None:
+        self._add(e.ThinkingDelta, delta)
+
+    async def blob(self, blob: str) -> bytes | None:
+        return await self._turn.log.store.get_blob(self.session_id, blob)
+
+    def _add(self, kind: type[e.TextDelta | e.ThinkingDelta], delta: str) -> None:
+        self._tally.streamed_chars += len(delta)
+        if not self.live:
+            return
+        if kind is not self._kind:
+            self.flush()
+            self._kind = kind
+        text, self._held = self.secrets.split_safe(self._held + delta)
+        if text and "\ud800" <= text[-1] <= "\udbff":  # half of a surrogate pair
+            text, self._held = text[:-1], text[-1] + self._held
+        self._publish(text)
+
+    def flush(self) -> None:
+        held, self._held = self._held, ""
+        self._publish(held)
+
+    def _publish(self, text: str) -> None:
+        if text and self._kind:
+            self._turn.publish(self._kind(valid_text(text), session_id=self.session_id, turn_id=self._turn.id))
+
+    def retract(self) -> None:
+        if self._kind:
+            self._turn.partial_text.clear()
+            self._turn.publish(e.TextRetracted(session_id=self.session_id, turn_id=self._turn.id))

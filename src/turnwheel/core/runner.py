@@ -1,0 +1,143 @@
+"""Taking up a session and running its turns, one after another, until none is left."""
+
+import asyncio
+import logging
+from typing import Any
+
+from turnwheel.core import events as e
+from turnwheel.core.context import TurnContext
+from turnwheel.core.control import Control
+from turnwheel.core.definition import Definition
+from turnwheel.core.ending import Ending, result_of
+from turnwheel.core.errors import SessionBusyError, StoreError, UsageError, describe
+from turnwheel.core.inbox import Input
+from turnwheel.core.log import Cursor, Log
+from turnwheel.core.supervisor import supervise
+
+logger = logging.getLogger("turnwheel")
+
+
+class Runner(Control):
+    def __init__(self, agent: Definition, log: Log, running: "dict[str, Runner]") -> None:
+        super().__init__(log, fence=agent.fence)
+        self.agent = agent
+        self.deps: Any = None
+        self.turn: TurnContext | None = None
+        self.task: asyncio.Task[None] | None = None
+        self.followers: dict[int, str] = {}
+        """The turn that this runner went straight on to, by the seq of the result before it."""
+        self._running = running
+
+    async def _deliver(self) -> None:
+        if self.turn:
+            self.turn.mail_arrived()
+        else:
+            await super()._deliver()
+
+    async def send(self, mail: Input) -> tuple[Cursor, str]:
+        """Store an input and see that a turn will take it. Returns where to watch from, and that turn's id."""
+        log = self.log
+        async with self._ownership:
+            try:
+                if not self.turn:
+                    await log.acquire()
+                inbox = await log.store.inbox(log.id)
+                earlier = next((each for each in inbox if isinstance(each, Input) and each.id == mail.id), None)
+                if turn_id := log.state.inputs.get(mail.id):
+                    return await self._rejoin(turn_id), turn_id
+                if not log.owned and mail.when == "next" and not earlier:
+                    raise SessionBusyError(log.id)
+                if log.owned and not self.turn:
+                    await self._settle_inbox()  # an old cancel is not meant for this input
+                mail, cursor = earlier or mail, log.cursor
+                await log.store.post(log.id, mail)
+                joins = mail.when == "steer" and log.state.activity != "idle"
+                if self.turn:
+                    self.turn.mail_arrived()
+                elif log.owned or await log.acquire():  # the owner may have left just as the steer was posted
+                    await self._start(resume=mail.when == "steer" and log.state.activity != "idle")
+                return cursor, log.state.turn.id if joins and log.state.turn else mail.turn_id
+            finally:
+                await self._release_if_idle()
+
+    async def _rejoin(self, turn_id: str) -> Cursor:
+        """The same key was sent again, perhaps by a caller that died with its turn."""
+        state = self.log.state
+        if self.log.owned and not self.turn and state.activity in ("running", "suspended"):
+            assert state.turn
+            if state.turn.id == turn_id:
+                await self._start(resume=True)
+        return Cursor.after(state.turn_starts[turn_id] - 1)
+
+    async def resume(self, *, redefine: bool) -> tuple[Cursor, str]:
+        log, state = self.log, self.log.state
+        async with self._ownership:
+            try:
+                cursor = None
+                if not self.turn:
+                    if not await log.acquire():
+                        raise SessionBusyError(log.id)
+                    await self._settle_inbox()
+                    cursor = log.cursor
+                    await self._start(resume=state.turn is not None and state.turn.resumable, redefine=redefine)
+                if state.turn is None:
+                    raise UsageError(f"Session {log.id!r} has no turn to resume. Send it a prompt.")
+                if not self.turn and state.turn.result:
+                    cursor = Cursor.after(state.turn.result.seq - 1)
+                return cursor or Cursor.after(state.turn.started.seq - 1), state.turn.id
+            finally:
+                await self._release_if_idle()
+
+    async def _release_if_idle(self) -> None:
+        if not self.turn:
+            await self.log.release()
+
+    async def _start(self, *, resume: bool, redefine: bool = False) -> None:
+        if resume:
+            await self.log.append(e.TurnStarted(resumed=True))
+        elif not await self._open_turn(await self._settle_inbox()):
+            return
+        self.turn = turn = TurnContext(self.agent, self.log, self.deps)
+        # A turn keeps the prompt that it began with, since the model's reasoning so far is bound to it.
+        keep_prompt = turn.progress.steps > 0 and not redefine
+        self._running[self.log.id] = self
+        self.task = asyncio.create_task(self._run(turn, keep_prompt=keep_prompt), name=f"turnwheel {self.log.id}")
+
+    async def _run(self, turn: TurnContext, *, keep_prompt: bool) -> None:
+        try:
+            await supervise(turn, keep_prompt=keep_prompt)
+            async with self._ownership:
+                self.turn, ended_at = None, self.log.state.seq
+                if following := await self._go_on():
+                    self.followers[ended_at] = following.id
+        except Exception as error:
+            logger.debug("A turn could not be finished", exc_info=error)
+            code = "store_error" if isinstance(error, StoreError) else "internal_error"
+            ending = Ending.because("failed", code, f"{describe(error)} Resume the session to go on.")
+            # The result cannot be stored, but whoever waits for it must still get one.
+            self.log.feed.publish(result_of(turn.progress, ending, session_id=self.log.id, turn_id=turn.id))
+        finally:
+            if self.turn in (turn, None):
+                self.turn = None
+                self._running.pop(self.log.id, None)
+                await self.log.release()
+
+    async def _go_on(self) -> TurnContext | None:
+        """Start the next turn, or leave.
+
+        A poster first posts and then tries to take the session; an owner first leaves and then looks at the inbox. So
+        mail that races the end of a turn is always seen by one of them.
+        """
+        log = self.log
+        while log.owned:
+            if log.state.activity == "idle":
+                await self._start(resume=False)
+            else:
+                await self._settle_inbox()
+            if self.turn:
+                break
+            await log.release()
+            inbox = await log.store.inbox(log.id)
+            if any(log.state.activity == "idle" or not isinstance(mail, Input) for mail in inbox):
+                await log.acquire()
+        return self.turn

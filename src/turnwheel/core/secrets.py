@@ -1,0 +1,84 @@
+"""Keeping keys out of everything that is stored, shown or inherited."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
+
+import msgspec
+
+from turnwheel.core.text import valid_text
+
+REDACTED = "[redacted]"
+
+S = TypeVar("S", bound=msgspec.Struct)
+
+
+class Secrets:
+    """Every key seen so far. A key that has been rotated out stays secret."""
+
+    def __init__(self) -> None:
+        self._values: list[str] = []
+        self._in_json: list[bytes] = []
+        self._sources: list[Callable[[], Iterable[str | None]]] = []
+
+    def add(self, value: str | None) -> None:
+        if value and value not in self._values and _looks_like_a_key(value):
+            self._values = sorted([*self._values, value], key=len, reverse=True)  # one key may contain another
+            self._in_json.append(msgspec.json.encode(valid_text(value))[1:-1])
+
+    def watch(self, source: Callable[[], Iterable[str | None]]) -> None:
+        """Learn keys from `source` now and at each `refresh`."""
+        self._sources.append(source)
+        self.refresh()
+
+    def refresh(self) -> None:
+        for source in self._sources:
+            for value in source():
+                self.add(value)
+
+    def scrub(self, text: str) -> str:
+        for value in self._values:
+            text = text.replace(value, REDACTED)
+        return text
+
+    def clean(self, record: S) -> S:
+        """A record with no key and no invalid text anywhere in it."""
+        try:
+            encoded = msgspec.json.encode(record)
+            if not any(value in encoded for value in self._in_json):
+                return record
+        except UnicodeEncodeError:
+            pass
+        return msgspec.convert(self._clean_strings(msgspec.to_builtins(record)), type(record))
+
+    def _clean_strings(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self.scrub(valid_text(value))
+        if isinstance(value, dict):
+            return {self._clean_strings(key): self._clean_strings(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._clean_strings(item) for item in value]
+        return value
+
+    def without_keys(self, environment: Mapping[str, str]) -> dict[str, str]:
+        self.refresh()
+        return {name: value for name, value in environment.items() if self.scrub(value) == value}
+
+    def split_safe(self, text: str) -> tuple[str, str]:
+        """Scrub a piece of a stream. Returns what can be shown now, and an end that may yet turn into a key."""
+        if not self._values:
+            return text, ""
+        text = self.scrub(text)
+        cut = min(_start_of_partial(value, text) for value in self._values)
+        return text[:cut], text[cut:]
+
+
+def _start_of_partial(key: str, text: str) -> int:
+    start = text.find(key[0], max(0, len(text) - len(key)))
+    while start >= 0 and not key.startswith(text[start:]):
+        start = text.find(key[0], start + 1)
+    return start if start >= 0 else len(text)
+
+
+def _looks_like_a_key(value: str) -> bool:
+    # Local servers are given words such as "none" or "anything"; redacting those would garble ordinary text.
+    return len(value) >= 12 or (len(value) >= 8 and any(character.isdigit() for character in value))

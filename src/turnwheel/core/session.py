@@ -1,0 +1,177 @@
+"""The handle on one conversation."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
+
+from turnwheel.core import events as e
+from turnwheel.core.control import Control
+from turnwheel.core.copies import fork
+from turnwheel.core.errors import SessionNotFoundError, UsageError
+from turnwheel.core.inbox import Decision, Input
+from turnwheel.core.log import Cursor
+from turnwheel.core.model import DEFAULT_MODEL
+from turnwheel.core.parts import Image, Usage
+from turnwheel.core.runner import Runner
+from turnwheel.core.state import Activity
+from turnwheel.core.store import SessionInfo
+from turnwheel.core.text import new_id
+from turnwheel.core.threads import on_loop
+from turnwheel.core.turn import Turn
+
+if TYPE_CHECKING:
+    from turnwheel.core.runtime import Runtime
+
+T = TypeVar("T")
+Prompt = str | Image | Sequence[str | Image]
+
+MAX_PROMPT_CHARS = 16 * 2**20
+
+
+class Session:
+    """Get one from `agent.session`. Its methods may be awaited from any task, on any thread's event loop."""
+
+    def __init__(self, runtime: "Runtime", runner: Runner) -> None:
+        self.id = runner.log.id
+        self._runtime = runtime
+        self._runner = runner
+        self._log = runner.log
+
+    @property
+    def state(self) -> Activity:
+        """As of the last entry that this process has seen; `info` looks again."""
+        return self._log.state.activity
+
+    @property
+    def usage(self) -> Usage:
+        """Over all turns."""
+        return self._log.state.meter.usage
+
+    @property
+    def model_name(self) -> str:
+        """`default`, unless the session has been switched to another."""
+        return self._log.state.model or DEFAULT_MODEL
+
+    @property
+    def questions(self) -> list[e.Question]:
+        """Those that wait for an answer."""
+        return self._log.state.turn.questions if self._log.state.turn else []
+
+    async def info(self) -> SessionInfo:
+        return await self._at_home(self._info())
+
+    async def send(
+        self,
+        prompt: Prompt,
+        *,
+        when: Literal["next", "steer"] = "next",
+        images: Sequence[Image] = (),
+        key: str | None = None,
+        origin: Literal["user", "event"] = "user",
+    ) -> Turn:
+        """Store an input, and return the turn that will take it.
+
+        `when="next"` starts a turn, after the running one if there is one. `when="steer"` joins the unfinished turn
+        after its current step, or starts a turn if it is too late for that. Sending a `key` again adds nothing, and
+        returns the same turn. `origin="event"` marks the input as untrusted.
+        """
+        if when not in ("next", "steer") or origin not in ("user", "event"):
+            raise UsageError(
+                f"`when` is 'next' or 'steer' and `origin` is 'user' or 'event', not {when!r}, {origin!r}."
+            )
+        text, pictures = split_prompt(prompt, images)
+
+        async def send() -> Turn:
+            self._log.secrets.refresh()
+            kept = await self._log.keep_images(pictures)
+            mail = self._log.secrets.clean(Input(text, when, origin, kept, new_id() if key is None else f"key:{key}"))
+            return self._turn(await self._runner.send(mail), mail)
+
+        return await self._at_home(send())
+
+    def steer(self, prompt: Prompt) -> Future[Turn]:
+        """Steer from a thread that has no event loop. The future is done once the steer is stored."""
+        self._runtime.require_open()
+        split_prompt(prompt)
+        return asyncio.run_coroutine_threadsafe(self.send(prompt, when="steer"), self._runtime.loop)
+
+    async def resume(self, *, redefine: bool = False) -> Turn:
+        """Run the unfinished turn again. With nothing to finish, the handle gives the last result.
+
+        The turn keeps the instructions and tool list that it had, unless `redefine` asks for the agent's present ones.
+        """
+        return self._turn(await self._at_home(self._runner.resume(redefine=redefine)))
+
+    async def cancel(self, cause: str = "user") -> e.Result | None:
+        """End the turn, wherever it runs. Inputs that it had not taken come back in the result's `undelivered`."""
+        return await self._at_home(self._runner.stop("cancelled", cause))
+
+    async def suspend(self, cause: str = "user") -> e.Result | None:
+        """Stop the turn so that `resume` can finish it, here or in another process."""
+        return await self._at_home(self._runner.stop("suspended", cause))
+
+    async def answer(
+        self, question_id: str, *, allow: bool | None = None, always: bool = False, text: str = ""
+    ) -> None:
+        """Store an answer. A turn that has parked goes on with `resume`."""
+        await self._at_home(self._runner.answer(question_id, e.Answer(allow=allow, always=always, text=text)))
+
+    async def switch_model(self, model: str | None = None, *, max_output_tokens: int | None = None) -> None:
+        """From the next model call on, use an alternate, `default` or a `provider:model`; or another output cap."""
+        switch = e.ModelSwitched("user", model, max_output_tokens)
+        self._runtime.agent.check_switch(switch)
+        await self._at_home(self._runner.post(Decision(switch)))
+
+    async def fork(self, name: str | None = None, at: int | None = None) -> "Session":
+        """A new session with a copy of this one's log, up to the entry whose `seq` is `at`. `name` names the branch."""
+
+        async def copy() -> Session:
+            child = await fork(self._log.store, await self._info(), name, at)
+            return await self._runtime.session(child, deps=self._runner.deps, owner=None, create=False)
+
+        return await self._at_home(copy())
+
+    async def events(self, after: int = 0, *, follow: bool = False) -> AsyncIterator[e.Event]:
+        """The entries after a `seq`, then live events until no turn is running, or with `follow` for ever."""
+        await self._at_home(self._log.refresh())
+        cursor: Cursor | None = Cursor.after(after)
+        while cursor:
+            events, cursor = await self._at_home(self._runner.next_events(cursor, follow=follow))
+            for event in events:
+                yield event
+
+    async def between_turns(self, change: Callable[[Control], Coroutine[Any, Any, T]]) -> T:
+        """Run an operation on the log, such as a rewind, on the event loop that the session lives on."""
+        return await self._at_home(change(self._runner))
+
+    async def _info(self) -> SessionInfo:
+        await self._log.refresh()
+        if info := await self._log.store.info(self.id):
+            return info
+        raise SessionNotFoundError(self.id)
+
+    def _turn(self, start: tuple[Cursor, str], sent: Input | None = None) -> Turn:
+        return Turn(self._runner, self._runtime.loop, start, self._runtime.agent.load_output, sent)
+
+    async def _at_home(self, work: Coroutine[Any, Any, T]) -> T:
+        try:
+            self._runtime.require_open()
+        except UsageError:
+            work.close()
+            raise
+        return await on_loop(self._runtime.loop, work)
+
+
+def split_prompt(prompt: Prompt, images: Sequence[Image] = ()) -> tuple[str, list[Image]]:
+    """A prompt's text and its images, checked."""
+    pieces = [*(prompt if isinstance(prompt, list | tuple) else [prompt]), *images]
+    if not all(isinstance(piece, str | Image) for piece in pieces):
+        raise UsageError("A prompt is text, an Image, or a list of those. Load a picture with Image.from_file(path).")
+    text = "\n\n".join(piece for piece in pieces if isinstance(piece, str))
+    pictures = [piece for piece in pieces if isinstance(piece, Image)]
+    if not text.strip() and not pictures:
+        raise UsageError("The prompt is empty. Say what the agent should do.")
+    if len(text) > MAX_PROMPT_CHARS:
+        raise UsageError(f"The prompt is over {MAX_PROMPT_CHARS:,} characters. Put it in a file for the agent to read.")
+    return text, pictures

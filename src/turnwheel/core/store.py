@@ -1,0 +1,158 @@
+"""What the loop needs from a store."""
+
+import hashlib
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Sequence
+from decimal import Decimal
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from msgspec import Struct
+
+from turnwheel.core.errors import StoreError, UsageError
+from turnwheel.core.events import Entry
+from turnwheel.core.inbox import Mail
+from turnwheel.core.state import Activity
+
+MAX_ID_CHARS = 200
+
+
+class Summary(Struct, frozen=True):
+    """What a listing shows, kept beside the log so that listing reads no log."""
+
+    state: Activity = "idle"
+    title: str = ""
+    turns: int = 0
+    cost_usd: Decimal | None = None
+
+
+class SessionInfo(Summary, frozen=True, kw_only=True):
+    id: str
+    created_at: float
+    updated_at: float
+    owner: str | None = None
+    workspace: str | None = None
+    parent: str | None = None
+    branch: str | None = None
+    interrupted: bool = False
+    """The log says that a turn is running, but the process that ran it is gone."""
+
+    @classmethod
+    def new(cls, session_id: str, **fields: Any) -> "SessionInfo":
+        legal = isinstance(session_id, str) and session_id.isprintable() and session_id == session_id.strip()
+        if not legal or not 0 < len(session_id) <= MAX_ID_CHARS:
+            raise UsageError(f"{session_id!r} cannot be a session id. Use 1 to {MAX_ID_CHARS} printable characters.")
+        now = time.time()
+        return cls(id=session_id, created_at=now, updated_at=now, **fields)
+
+
+class Spend(NamedTuple):
+    tokens: int = 0
+    usd: Decimal = Decimal(0)
+
+    def plus(self, other: "Spend") -> "Spend":
+        return Spend(self.tokens + other.tokens, self.usd + other.usd)
+
+    def within(self, max_tokens: int | None, max_usd: Decimal | None) -> bool:
+        return (max_tokens is None or self.tokens <= max_tokens) and (max_usd is None or self.usd <= max_usd)
+
+
+class StaleWriteError(StoreError):
+    def __init__(self, session_id: str) -> None:
+        super().__init__(f"This process no longer owns session {session_id!r}, so it cannot write to it.")
+
+
+class Store(ABC):
+    """Logs, with what must be shared between the processes that use them.
+
+    Each write is atomic, and survives the death of the process once it returns. A write that raises, also with
+    CancelledError, has stored nothing. Naming a session that does not exist raises SessionNotFoundError.
+    """
+
+    path: Path | None = None
+    """The store's file, if it has one. Its other files have names that begin with this one's."""
+
+    @abstractmethod
+    async def create(self, info: SessionInfo, entries: Sequence[Entry] = ()) -> bool:
+        """Add a session with its first entries. False if the id is taken."""
+
+    @abstractmethod
+    async def info(self, session_id: str) -> SessionInfo | None: ...
+
+    @abstractmethod
+    async def sessions(self) -> list[SessionInfo]:
+        """Most recently changed first."""
+
+    @abstractmethod
+    async def delete(self, session_id: str) -> None:
+        """Remove a session and all that only it uses. Raises SessionBusyError if it has an owner."""
+
+    @abstractmethod
+    async def read(self, session_id: str, after: int = 0) -> list[Entry]: ...
+
+    @abstractmethod
+    async def acquire(self, session_id: str) -> int | None:
+        """Become the owner, unless there is a living one. Returns the token that `append` asks for."""
+
+    @abstractmethod
+    async def release(self, session_id: str, token: int) -> None: ...
+
+    @abstractmethod
+    async def append(
+        self,
+        session_id: str,
+        token: int,
+        entries: Sequence[Entry],
+        *,
+        expected_seq: int,
+        consume: Collection[str] = (),
+        summary: Summary | None = None,
+    ) -> None:
+        """Add entries and remove the mail that they deliver. Raises StaleWriteError for an old token or seq."""
+
+    @abstractmethod
+    async def flush(self) -> None:
+        """Make all writes so far survive a power cut too."""
+
+    @abstractmethod
+    async def post(self, session_id: str, mail: Mail) -> None:
+        """Add to the inbox, unless mail with that id is there already."""
+
+    @abstractmethod
+    async def inbox(self, session_id: str) -> list[Mail]:
+        """Oldest first."""
+
+    @abstractmethod
+    async def sessions_with_mail(self) -> set[str]: ...
+
+    @abstractmethod
+    async def put_blob(self, session_id: str, data: bytes) -> str:
+        """Keep bytes once, however many sessions use them. Returns `blob_id(data)`."""
+
+    @abstractmethod
+    async def get_blob(self, session_id: str, blob: str) -> bytes | None:
+        """Only a session that put a blob can get it."""
+
+    @abstractmethod
+    async def settings(self, session_id: str) -> dict[str, Any] | None:
+        """How a front end set the session up. Settings are not in the log, so that no export carries them."""
+
+    @abstractmethod
+    async def save_settings(self, session_id: str, settings: dict[str, Any]) -> None: ...
+
+    @abstractmethod
+    async def spent(self, day: str) -> Spend: ...
+
+    @abstractmethod
+    async def charge(
+        self, day: str, amount: Spend, *, max_tokens: int | None = None, max_usd: Decimal | None = None
+    ) -> bool:
+        """Add to a day's spend, or with a negative amount give back. False, adding nothing, if it would pass a max."""
+
+    async def close(self) -> None:  # noqa: B027 - not every store holds resources
+        """Let go of connections. The store opens them again if it is used again."""
+
+
+def blob_id(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:24]

@@ -1,0 +1,108 @@
+"""Runs the driver in a task of its own, so that the turn can be ended whatever that task is doing."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+from turnwheel.core.context import TurnContext
+from turnwheel.core.driver import drive
+from turnwheel.core.ending import Ending, EndTurn, close_calls, mail_closed_by, partial_reply, result_of
+from turnwheel.core.errors import StoreError, UsageError, describe
+from turnwheel.core.model import ModelError
+
+GRACE_SECONDS = 5.0
+
+logger = logging.getLogger("turnwheel")
+
+
+async def supervise(turn: TurnContext, *, keep_prompt: bool) -> None:
+    """Drive the turn until its result is stored. Only StoreError and this task's own cancellation escape."""
+    work = asyncio.create_task(_work(turn, keep_prompt=keep_prompt), name=f"turnwheel turn {turn.id}")
+    work.add_done_callback(lambda _: turn.attention.set())
+    try:
+        try:
+            await _watch(turn, work)
+        except asyncio.CancelledError:  # the event loop is shutting down
+            turn.stop(Ending("suspended", cause="shutdown"))
+            await _end(turn, work)
+            raise
+        await _end(turn, work)
+    finally:
+        _abandon(turn, work)
+
+
+async def _work(turn: TurnContext, *, keep_prompt: bool) -> Ending:
+    proceed: Callable[[], Awaitable[Ending]] = partial(_settled, partial(drive, turn))
+    for extension in reversed(turn.agent.seams.around_turn):
+        proceed = partial(_settled, partial(extension.around_turn, turn, proceed))
+
+    async def begin() -> Ending:
+        await turn.configure("the agent's definition changed", keep_prompt=keep_prompt)
+        return await proceed()
+
+    return await _settled(begin)
+
+
+async def _settled(work: Callable[[], Awaitable[Ending]]) -> Ending:
+    """However the work ends, as an ending."""
+    try:
+        return await work()
+    except EndTurn as end:
+        return end.ending
+    except ModelError as error:
+        return Ending.because("failed", error.code, str(error), error.attempts)
+    except UsageError as error:
+        return Ending.because("failed", "bad_configuration", str(error))
+    except StoreError:
+        raise
+    except Exception as error:
+        logger.debug("A turn failed", exc_info=error)
+        return Ending.because("failed", "internal_error", describe(error)[:1000])
+
+
+async def _watch(turn: TurnContext, work: "asyncio.Task[Ending]") -> None:
+    """Wait until the work ends or has to."""
+    await _attend(turn, lambda: work.done() or turn.stopping is not None)
+    # A suspension lets running tools finish: what they did would otherwise be unknown when the turn resumes.
+    try:
+        async with asyncio.timeout(GRACE_SECONDS):
+            await _attend(
+                turn, lambda: work.done() or not (turn.running_calls and turn.stopping and turn.stopping.pauses)
+            )
+    except TimeoutError:
+        return
+
+
+async def _attend(turn: TurnContext, until: Callable[[], bool]) -> None:
+    while not until():
+        await turn.attention.wait()
+        turn.attention.clear()
+        await turn.read_inbox()
+
+
+async def _end(turn: TurnContext, work: "asyncio.Task[Ending]") -> None:
+    if not work.done():
+        turn.cancel_signal.set()
+        work.cancel()
+        await asyncio.wait([work], timeout=GRACE_SECONDS)
+    turn.closed = True
+    ending = work.result() if work.done() and not work.cancelled() else None
+    inbox = await turn.read_inbox()
+    if turn.stopping and not (ending and turn.stopping.pauses and not ending.pauses):  # done beats suspended
+        ending = turn.stopping
+    ending = ending or Ending("suspended", cause="shutdown")
+
+    if not ending.pauses:
+        await turn.log.append(*close_calls(turn.progress, ending, turn.running_calls))
+        if (text := "".join(turn.partial_text)).strip():
+            await turn.log.append(partial_reply(text))
+    closed = mail_closed_by(ending, inbox)
+    await turn.log.append(result_of(turn.progress, ending, closed, **turn.report), consume=closed)
+
+
+def _abandon(turn: TurnContext, work: "asyncio.Task[Ending]") -> None:
+    turn.closed = True
+    if not work.done():
+        turn.cancel_signal.set()
+        work.cancel()

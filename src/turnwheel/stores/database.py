@@ -1,0 +1,146 @@
+"""The connection to a SQLite file: its schema, its transactions and its durability."""
+
+import asyncio
+import contextlib
+import os
+import sqlite3
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from turnwheel.core.errors import StoreError
+from turnwheel.core.events import FORMAT_VERSION
+
+T = TypeVar("T")
+
+BUSY_SECONDS = 30.0
+_APPLICATION_ID = 0x54574845  # "TWHE"
+_SCHEMA = """
+CREATE TABLE sessions (
+    number INTEGER PRIMARY KEY AUTOINCREMENT,  -- never reused: it is also the session's byte in the lock file
+    id TEXT NOT NULL UNIQUE,
+    info BLOB NOT NULL,
+    settings BLOB,
+    token INTEGER NOT NULL DEFAULT 0
+);
+CREATE TABLE entries (
+    place INTEGER PRIMARY KEY,  -- the session's number in the high 32 bits and seq in the low, so no index is needed
+    at REAL NOT NULL,
+    body BLOB NOT NULL
+);
+CREATE TABLE inbox (
+    arrival INTEGER PRIMARY KEY,
+    session INTEGER NOT NULL,
+    id TEXT NOT NULL,
+    body BLOB NOT NULL,
+    UNIQUE (session, id)
+);
+CREATE TABLE blobs (id TEXT PRIMARY KEY, data BLOB NOT NULL);
+CREATE TABLE blob_users (blob TEXT NOT NULL, session INTEGER NOT NULL, PRIMARY KEY (blob, session)) WITHOUT ROWID;
+CREATE TABLE spend (day TEXT PRIMARY KEY, tokens INTEGER NOT NULL, usd TEXT NOT NULL) WITHOUT ROWID
+"""
+
+
+class Database:
+    """Statements run on the caller's thread, since a commit takes less time than a hop to another thread would.
+
+    The two things that can take long do not block it: waiting for another writer, and waiting for the disk.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._connection: sqlite3.Connection | None = None
+        self._lock = threading.Lock()
+
+    async def run(self, work: Callable[[sqlite3.Connection], T], *, write: bool = False) -> T:
+        """Run `work`, in a transaction if it writes."""
+        pause, give_up = 0.0005, time.monotonic() + BUSY_SECONDS
+        while True:
+            try:
+                with self._lock:
+                    connection = self._connection = self._connection or self._connect()
+                    return _in_transaction(connection, work) if write else work(connection)
+            except (sqlite3.Error, OSError) as error:
+                busy = getattr(error, "sqlite_errorcode", 0) & 0xFF in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED)
+                if not busy or time.monotonic() > give_up:
+                    raise self._explain(error) from error
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, 0.02)
+
+    async def flush(self) -> None:
+        """A commit has reached the write-ahead log, which survives the process. This makes it survive the machine."""
+        try:
+            await asyncio.to_thread(_sync, f"{self.path}-wal")
+        except OSError as error:
+            raise self._explain(error) from error
+
+    def close(self) -> None:
+        with self._lock:
+            connection, self._connection = self._connection, None
+            if connection:
+                connection.close()
+
+    def _connect(self) -> sqlite3.Connection:
+        self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with contextlib.suppress(FileExistsError):  # SQLite gives its other files this one's permissions
+            os.close(os.open(self.path, os.O_CREAT | os.O_EXCL, 0o600))
+        connection = sqlite3.connect(self.path, timeout=0, isolation_level=None, check_same_thread=False)
+        try:
+            is_new = self._is_new(connection)
+            if is_new:
+                connection.execute("PRAGMA auto_vacuum = INCREMENTAL")
+            if connection.execute("PRAGMA journal_mode = WAL").fetchone() != ("wal",):
+                raise StoreError(f"The store {self.path} cannot use a write-ahead log. Keep it on a local disk.")
+            connection.execute("PRAGMA synchronous = NORMAL")
+            if is_new:
+                _in_transaction(connection, self._create)
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    def _is_new(self, connection: sqlite3.Connection) -> bool:
+        query = "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
+        application, version, tables = connection.execute(query).fetchone()
+        if application != _APPLICATION_ID and tables:
+            raise StoreError(f"{self.path} is another program's database. Give Turnwheel a file of its own.")
+        if version > FORMAT_VERSION:
+            raise StoreError(f"The store {self.path} was written by a newer Turnwheel. Upgrade to open it.")
+        return not tables
+
+    def _create(self, connection: sqlite3.Connection) -> None:
+        if self._is_new(connection):  # another process may have got here first
+            for statement in _SCHEMA.split(";"):
+                connection.execute(statement)
+            connection.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
+            connection.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+
+    def _explain(self, error: Exception) -> StoreError:
+        fixes = {
+            sqlite3.SQLITE_BUSY: "Another program has held it locked; close that program.",
+            sqlite3.SQLITE_FULL: "Free some disk space.",
+            sqlite3.SQLITE_NOTADB: "Name a Turnwheel store, or a new file.",
+            sqlite3.SQLITE_CORRUPT: "Restore it from a backup, or salvage it with `sqlite3 FILE .recover`.",
+        }
+        fix = fixes.get(getattr(error, "sqlite_errorcode", 0) & 0xFF, "Check that it and its folder can be written.")
+        return StoreError(f"Cannot use the store {self.path}: {error}. {fix}")
+
+
+def _in_transaction(connection: sqlite3.Connection, work: Callable[[sqlite3.Connection], T]) -> T:
+    connection.execute("BEGIN IMMEDIATE")
+    with connection:  # commits, or rolls back
+        return work(connection)
+
+
+def _sync(path: str) -> None:
+    # SQLite keeps no locks on its log file, so opening and closing it here disturbs nothing.
+    try:
+        descriptor = os.open(path, os.O_RDWR)
+    except FileNotFoundError:  # the last connection closed, and synced everything as it did
+        return
+    try:
+        getattr(os, "fdatasync", os.fsync)(descriptor)
+    finally:
+        os.close(descriptor)

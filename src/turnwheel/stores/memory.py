@@ -1,0 +1,143 @@
+"""A store that lasts as long as the process."""
+
+import bisect
+import threading
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from decimal import Decimal
+from typing import Any
+
+from msgspec.structs import asdict, replace
+
+from turnwheel.core.errors import SessionBusyError, SessionNotFoundError
+from turnwheel.core.events import Entry
+from turnwheel.core.inbox import Mail
+from turnwheel.core.store import SessionInfo, Spend, StaleWriteError, Store, Summary, blob_id
+
+
+@dataclass(slots=True)
+class _Session:
+    info: SessionInfo
+    entries: list[Entry]
+    inbox: dict[str, Mail] = field(default_factory=dict)
+    blobs: dict[str, bytes] = field(default_factory=dict)
+    settings: dict[str, Any] | None = None
+    token: int = 0
+    owned: bool = False
+
+    def current_info(self) -> SessionInfo:
+        updated_at = max(self.info.updated_at, self.entries[-1].at if self.entries else 0)
+        return replace(self.info, updated_at=updated_at, interrupted=self.info.state == "running" and not self.owned)
+
+
+class MemoryStore(Store):
+    def __init__(self) -> None:
+        self._sessions: dict[str, _Session] = {}
+        self._with_mail: set[str] = set()
+        self._days: dict[str, Spend] = {}
+        self._lock = threading.Lock()  # agents on different threads may share a store
+
+    def _get(self, session_id: str) -> _Session:
+        try:
+            return self._sessions[session_id]
+        except KeyError:
+            raise SessionNotFoundError(session_id) from None
+
+    async def create(self, info: SessionInfo, entries: Sequence[Entry] = ()) -> bool:
+        session = _Session(info, [replace(entry, session_id=info.id) for entry in entries])
+        return self._sessions.setdefault(info.id, session) is session
+
+    async def info(self, session_id: str) -> SessionInfo | None:
+        session = self._sessions.get(session_id)
+        return session.current_info() if session else None
+
+    async def sessions(self) -> list[SessionInfo]:
+        infos = [session.current_info() for session in list(self._sessions.values())]
+        return sorted(infos, key=lambda info: info.updated_at, reverse=True)
+
+    async def delete(self, session_id: str) -> None:
+        with self._lock:
+            if self._get(session_id).owned:
+                raise SessionBusyError(session_id)
+            del self._sessions[session_id]
+            self._with_mail.discard(session_id)
+
+    async def read(self, session_id: str, after: int = 0) -> list[Entry]:
+        entries = self._get(session_id).entries
+        return entries[bisect.bisect_right(entries, after, key=lambda entry: entry.seq) :]
+
+    async def acquire(self, session_id: str) -> int | None:
+        with self._lock:
+            session = self._get(session_id)
+            if session.owned:
+                return None
+            session.owned, session.token = True, session.token + 1
+            return session.token
+
+    async def release(self, session_id: str, token: int) -> None:
+        with self._lock:
+            if (session := self._sessions.get(session_id)) and session.token == token:
+                session.owned = False
+
+    async def append(
+        self,
+        session_id: str,
+        token: int,
+        entries: Sequence[Entry],
+        *,
+        expected_seq: int,
+        consume: Collection[str] = (),
+        summary: Summary | None = None,
+    ) -> None:
+        with self._lock:
+            session = self._get(session_id)
+            seq = session.entries[-1].seq if session.entries else 0
+            if not session.owned or (session.token, seq) != (token, expected_seq):
+                raise StaleWriteError(session_id)
+            session.entries += entries
+            for mail_id in consume:
+                session.inbox.pop(mail_id, None)
+            if not session.inbox:
+                self._with_mail.discard(session_id)
+            if summary:
+                session.info = replace(session.info, **asdict(summary))
+
+    async def flush(self) -> None:
+        """There is no disk."""
+
+    async def post(self, session_id: str, mail: Mail) -> None:
+        with self._lock:
+            self._get(session_id).inbox.setdefault(mail.id, mail)
+            self._with_mail.add(session_id)
+
+    async def inbox(self, session_id: str) -> list[Mail]:
+        return list(self._get(session_id).inbox.values())
+
+    async def sessions_with_mail(self) -> set[str]:
+        return set(self._with_mail)
+
+    async def put_blob(self, session_id: str, data: bytes) -> str:
+        blob = blob_id(data)
+        self._get(session_id).blobs.setdefault(blob, data)
+        return blob
+
+    async def get_blob(self, session_id: str, blob: str) -> bytes | None:
+        return self._get(session_id).blobs.get(blob)
+
+    async def settings(self, session_id: str) -> dict[str, Any] | None:
+        return self._get(session_id).settings
+
+    async def save_settings(self, session_id: str, settings: dict[str, Any]) -> None:
+        self._get(session_id).settings = settings
+
+    async def spent(self, day: str) -> Spend:
+        return self._days.get(day, Spend())
+
+    async def charge(
+        self, day: str, amount: Spend, *, max_tokens: int | None = None, max_usd: Decimal | None = None
+    ) -> bool:
+        with self._lock:
+            total = self._days.get(day, Spend()).plus(amount)
+            if fits := total.within(max_tokens, max_usd):
+                self._days[day] = total
+            return fits

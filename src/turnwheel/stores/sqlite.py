@@ -1,0 +1,226 @@
+"""A store in one SQLite file, shared by any number of processes on one machine."""
+
+import os
+from collections.abc import Collection, Sequence
+from decimal import Decimal
+from pathlib import Path
+from sqlite3 import Connection
+from typing import Any
+
+import msgspec
+from msgspec.structs import asdict, replace
+
+from turnwheel.core.errors import SessionBusyError, SessionNotFoundError, StoreError
+from turnwheel.core.events import DAMAGED, Entry, Notice, entry_from_json, to_json
+from turnwheel.core.inbox import Mail, mail_from_json
+from turnwheel.core.store import SessionInfo, Spend, StaleWriteError, Store, Summary, blob_id
+from turnwheel.stores import locks
+from turnwheel.stores.database import Database
+
+_LAST_SEQ = 2**32 - 1
+_LATEST = f"FROM entries WHERE place BETWEEN number << 32 AND (number << 32) + {_LAST_SEQ} ORDER BY place DESC LIMIT 1"
+_INFO = f"SELECT number, info, (SELECT at {_LATEST}) FROM sessions"
+_POSITION = f"SELECT number, token, (SELECT place & {_LAST_SEQ} {_LATEST}) FROM sessions WHERE id = ?"
+
+
+class SqliteStore(Store):
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path: Path = Path(path).expanduser().resolve()
+        self._db = Database(self.path)
+        self._lock_file = self.path.with_name(f"{self.path.name}-owners")
+        self._owned: dict[tuple[str, int], int] = {}
+
+    async def create(self, info: SessionInfo, entries: Sequence[Entry] = ()) -> bool:
+        def create(db: Connection) -> bool:
+            added = db.execute("INSERT OR IGNORE INTO sessions (id, info) VALUES (?, ?)", (info.id, to_json(info)))
+            if added.rowcount and added.lastrowid:
+                _insert(db, added.lastrowid, entries)
+            return bool(added.rowcount)
+
+        return await self._db.run(create, write=True)
+
+    async def info(self, session_id: str) -> SessionInfo | None:
+        def info(db: Connection) -> SessionInfo | None:
+            row = db.execute(f"{_INFO} WHERE id = ?", (session_id,)).fetchone()
+            return self._info(db, *row) if row else None
+
+        return await self._db.run(info) if session_id.isprintable() else None
+
+    async def sessions(self) -> list[SessionInfo]:
+        infos = await self._db.run(lambda db: [self._info(db, *row) for row in db.execute(_INFO).fetchall()])
+        return sorted(infos, key=lambda info: info.updated_at, reverse=True)
+
+    def _info(self, db: Connection, number: int, body: bytes, last_at: float | None) -> SessionInfo:
+        info = msgspec.json.decode(body, type=SessionInfo)
+        interrupted = (
+            info.state == "running"
+            and not locks.is_held(self._lock_file, number)
+            # The owner may have finished and left since the row was read.
+            and db.execute("SELECT info FROM sessions WHERE number = ?", (number,)).fetchone() == (body,)
+        )
+        return replace(info, updated_at=max(info.updated_at, last_at or 0), interrupted=interrupted)
+
+    async def delete(self, session_id: str) -> None:
+        def delete(db: Connection) -> None:
+            number = _number(db, session_id)
+            if locks.is_held(self._lock_file, number):  # nobody can take it now: that needs the write lock
+                raise SessionBusyError(session_id)
+            db.execute("DELETE FROM entries WHERE place BETWEEN ? AND ?", (number << 32, (number << 32) + _LAST_SEQ))
+            db.execute("DELETE FROM inbox WHERE session = ?", (number,))
+            db.execute("DELETE FROM blob_users WHERE session = ?", (number,))
+            db.execute("DELETE FROM blobs WHERE id NOT IN (SELECT blob FROM blob_users)")
+            db.execute("DELETE FROM sessions WHERE number = ?", (number,))
+
+        await self._db.run(delete, write=True)
+        await self._db.run(lambda db: db.executescript("PRAGMA incremental_vacuum"))
+
+    async def read(self, session_id: str, after: int = 0) -> list[Entry]:
+        def read(db: Connection) -> list[tuple[int, float, bytes]]:
+            base = _number(db, session_id) << 32
+            query = "SELECT place, at, CAST(body AS BLOB) FROM entries WHERE place > ? AND place <= ? ORDER BY place"
+            return db.execute(query, (base + min(max(after, 0), _LAST_SEQ), base + _LAST_SEQ)).fetchall()
+
+        return [
+            replace(_decode(body), session_id=session_id, seq=place & _LAST_SEQ, at=at)
+            for place, at, body in await self._db.run(read)
+        ]
+
+    async def acquire(self, session_id: str) -> int | None:
+        taken: set[int] = set()
+
+        def acquire(db: Connection) -> tuple[int, int] | None:
+            number = _number(db, session_id)
+            if number not in taken and not locks.acquire(self._lock_file, number):
+                return None
+            taken.add(number)
+            db.execute("UPDATE sessions SET token = token + 1 WHERE number = ?", (number,))
+            return number, db.execute("SELECT token FROM sessions WHERE number = ?", (number,)).fetchone()[0]
+
+        try:
+            acquired = await self._db.run(acquire, write=True)
+        except BaseException:
+            for number in taken:
+                locks.release(self._lock_file, number)
+            raise
+        if acquired is None:
+            return None
+        number, token = acquired
+        self._owned[session_id, token] = number
+        return token
+
+    async def release(self, session_id: str, token: int) -> None:
+        if (number := self._owned.pop((session_id, token), None)) is not None:
+            locks.release(self._lock_file, number)
+
+    async def append(
+        self,
+        session_id: str,
+        token: int,
+        entries: Sequence[Entry],
+        *,
+        expected_seq: int,
+        consume: Collection[str] = (),
+        summary: Summary | None = None,
+    ) -> None:
+        def append(db: Connection) -> None:
+            number, current_token, seq = _row(db, _POSITION, session_id)
+            if (session_id, token) not in self._owned or (current_token, seq or 0) != (token, expected_seq):
+                raise StaleWriteError(session_id)
+            _insert(db, number, entries)
+            for mail_id in consume:
+                db.execute("DELETE FROM inbox WHERE session = ? AND id = ?", (number, mail_id))
+            if summary:
+                (body,) = _row(db, "SELECT info FROM sessions WHERE id = ?", session_id)
+                info = replace(msgspec.json.decode(body, type=SessionInfo), **asdict(summary))
+                db.execute("UPDATE sessions SET info = ? WHERE number = ?", (to_json(info), number))
+
+        await self._db.run(append, write=True)
+
+    async def flush(self) -> None:
+        await self._db.flush()
+
+    async def post(self, session_id: str, mail: Mail) -> None:
+        query = "INSERT OR IGNORE INTO inbox (session, id, body) VALUES (?, ?, ?)"
+        await self._db.run(lambda db: db.execute(query, (_number(db, session_id), mail.id, to_json(mail))), write=True)
+
+    async def inbox(self, session_id: str) -> list[Mail]:
+        query = "SELECT body FROM inbox WHERE session = ? ORDER BY arrival"
+        rows = await self._db.run(lambda db: db.execute(query, (_number(db, session_id),)).fetchall())
+        try:
+            return [mail_from_json.decode(body) for (body,) in rows]
+        except ValueError as error:
+            raise StoreError(f"The inbox of session {session_id!r} is damaged. Fork the session to go on.") from error
+
+    async def sessions_with_mail(self) -> set[str]:
+        query = "SELECT id FROM sessions WHERE number IN (SELECT session FROM inbox)"
+        return await self._db.run(lambda db: {session_id for (session_id,) in db.execute(query)})
+
+    async def put_blob(self, session_id: str, data: bytes) -> str:
+        blob = blob_id(data)
+
+        def put(db: Connection) -> None:
+            db.execute("INSERT OR IGNORE INTO blob_users VALUES (?, ?)", (blob, _number(db, session_id)))
+            db.execute("INSERT OR IGNORE INTO blobs VALUES (?, ?)", (blob, data))
+
+        await self._db.run(put, write=True)
+        return blob
+
+    async def get_blob(self, session_id: str, blob: str) -> bytes | None:
+        query = "SELECT data FROM blobs JOIN blob_users ON blob = id WHERE id = ? AND session = ?"
+        row = await self._db.run(lambda db: db.execute(query, (blob, _number(db, session_id))).fetchone())
+        return bytes(row[0]) if row else None
+
+    async def settings(self, session_id: str) -> dict[str, Any] | None:
+        (body,) = await self._db.run(lambda db: _row(db, "SELECT settings FROM sessions WHERE id = ?", session_id))
+        return msgspec.json.decode(body, type=dict[str, Any]) if body else None
+
+    async def save_settings(self, session_id: str, settings: dict[str, Any]) -> None:
+        query = "UPDATE sessions SET settings = ? WHERE number = ?"
+        await self._db.run(lambda db: db.execute(query, (to_json(settings), _number(db, session_id))), write=True)
+
+    async def spent(self, day: str) -> Spend:
+        return await self._db.run(lambda db: _spent(db, day))
+
+    async def charge(
+        self, day: str, amount: Spend, *, max_tokens: int | None = None, max_usd: Decimal | None = None
+    ) -> bool:
+        def charge(db: Connection) -> bool:
+            total = _spent(db, day).plus(amount)
+            if fits := total.within(max_tokens, max_usd):
+                db.execute("INSERT OR REPLACE INTO spend VALUES (?, ?, ?)", (day, total.tokens, str(total.usd)))
+            return fits
+
+        return await self._db.run(charge, write=True)
+
+    async def close(self) -> None:
+        self._db.close()
+
+
+def _row(db: Connection, query: str, session_id: str) -> tuple[Any, ...]:
+    row: tuple[Any, ...] | None = db.execute(query, (session_id,)).fetchone() if session_id.isprintable() else None
+    if row is None:
+        raise SessionNotFoundError(session_id)
+    return row
+
+
+def _number(db: Connection, session_id: str) -> int:
+    return int(_row(db, "SELECT number FROM sessions WHERE id = ?", session_id)[0])
+
+
+def _insert(db: Connection, number: int, entries: Sequence[Entry]) -> None:
+    rows = [
+        ((number << 32) + each.seq, each.at, to_json(replace(each, session_id="", seq=0, at=0.0))) for each in entries
+    ]
+    db.executemany("INSERT INTO entries VALUES (?, ?, ?)", rows)
+
+
+def _decode(body: bytes) -> Entry:
+    try:
+        return entry_from_json.decode(body)
+    except ValueError as error:
+        return Notice(f"This entry is damaged, and was passed over: {error}", DAMAGED)
+
+
+def _spent(db: Connection, day: str) -> Spend:
+    row = db.execute("SELECT tokens, usd FROM spend WHERE day = ?", (day,)).fetchone()
+    return Spend(row[0], Decimal(row[1])) if row else Spend()
