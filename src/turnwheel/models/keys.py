@@ -1,0 +1,94 @@
+"""Finding a model's credentials. They are read again for each request, so that they can rotate."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from urllib.parse import parse_qsl, urlsplit
+
+from turnwheel.core.errors import describe
+from turnwheel.core.files import decode_text
+from turnwheel.core.model import ModelError
+from turnwheel.core.threads import call_user_function, is_async_callable
+from turnwheel.models.config import Model
+from turnwheel.models.presets import Preset
+
+_VARIABLE = re.compile(r"\$\{(\w+)\}")
+_SECRET_NAME = re.compile(r"auth|key|token|secret|cookie|pass|sig", re.IGNORECASE)
+
+
+def is_secret_name(name: str) -> bool:
+    return bool(_SECRET_NAME.search(name))
+
+
+def _missing(message: str) -> ModelError:
+    return ModelError("missing_key", message, billed=False)
+
+
+class Credentials:
+    def __init__(self, model: Model, preset: Preset) -> None:
+        self._model = model
+        self._variables = (model.api_key_env,) if model.api_key_env else preset.key_variables
+        hosted = model.endpoint == preset.base_url and preset.base_url.startswith("https:")
+        self._required = bool(model.api_key_env) or (hosted and not any(map(is_secret_name, model.headers)))
+
+    @property
+    def source(self) -> str:
+        """Where the key comes from, for a message."""
+        model = self._model
+        return "`api_key`" if model.api_key else model.api_key_file or next(iter(self._variables), "`api_key_env`")
+
+    async def key(self) -> str | None:
+        source = self._model.api_key
+        if not callable(source):
+            return self.stored_key()
+        try:
+            return self._checked(await call_user_function(source, is_async=is_async_callable(source)))
+        except ModelError:
+            raise
+        except Exception as error:
+            raise _missing(f"The `api_key` function of {self._model.name} failed: {describe(error)}") from error
+
+    def stored_key(self) -> str | None:
+        """The key, unless it comes from a function."""
+        model = self._model
+        if model.api_key:
+            return None if callable(model.api_key) else self._checked(model.api_key)
+        if model.api_key_file:
+            try:
+                return self._checked(decode_text(Path(model.api_key_file).expanduser().read_bytes()))
+            except (OSError, ValueError) as error:
+                raise _missing(f"Cannot read the key file {model.api_key_file}: {error}.") from error
+        key = next(filter(None, (os.environ.get(name, "").strip() for name in self._variables)), None)
+        return self._checked(key) if key or self._required else None
+
+    def _checked(self, key: object) -> str:
+        if not isinstance(key, str) or not key.strip():
+            raise _missing(f"There is no key for {self._model.name}. Set {self.source}, or choose another model.")
+        if not re.fullmatch(r"[ -~]+", key.strip()):
+            raise _missing(f"The key in {self.source} holds a line break or another odd character. Copy it again.")
+        return key.strip()
+
+    def headers(self) -> dict[str, str]:
+        return {name.lower(): _expand(name, value) for name, value in self._model.headers.items()}
+
+    def secrets(self) -> Iterator[str | None]:
+        with contextlib.suppress(ModelError):
+            yield self.stored_key()
+        with contextlib.suppress(ModelError):
+            yield from (value.split()[-1] for name, value in self.headers().items() if value and is_secret_name(name))
+        if self._model.base_url and "?" in self._model.base_url:
+            yield from (
+                value for name, value in parse_qsl(urlsplit(self._model.base_url).query) if is_secret_name(name)
+            )
+
+
+def _expand(header: str, value: str) -> str:
+    try:
+        value = _VARIABLE.sub(lambda match: os.environ[match[1]], value).strip()
+    except KeyError as error:
+        raise _missing(f"The header {header} needs the variable {error.args[0]}. Set it.") from error
+    if not value.isprintable():
+        raise _missing(f"The value of the header {header} holds a line break or a control character. Remove it.")
+    return value

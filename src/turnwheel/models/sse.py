@@ -1,0 +1,79 @@
+"""Server-sent events, from bytes to JSON objects."""
+
+import json
+from typing import Any
+
+import msgspec
+
+from turnwheel.core.model import ModelError
+
+MAX_EVENT_BYTES = 64 * 2**20
+DONE: dict[str, Any] = {"type": "[DONE]"}
+
+_decode = msgspec.json.Decoder().decode
+
+
+class EventParser:
+    """Reads what servers really send: any line ending, comments, keep-alives as data, and missing blank lines."""
+
+    def __init__(self) -> None:
+        self._line = bytearray()  # so far
+        self._data = b""  # lines of an event whose JSON is not whole yet
+        self._name = b""
+
+    def feed(self, chunk: bytes) -> list[dict[str, Any]]:
+        lines = chunk.splitlines(keepends=True)
+        rest = lines.pop() if lines and not chunk.endswith((b"\n", b"\r")) else b""
+        if lines and self._line:
+            lines[0] = bytes(self._line) + lines[0]
+            self._line.clear()
+        self._line += rest
+        if len(self._line) + len(self._data) > MAX_EVENT_BYTES:
+            raise ModelError("bad_response", "The server sent an event without end. Check `base_url`.")
+        events: list[dict[str, Any]] = []
+        for line in lines:
+            if line.startswith(b"data:"):
+                if (event := self._read(line[5:].strip())) is not None:
+                    events.append(event)
+            elif line.startswith(b"event:"):
+                self._name = line[6:].strip()
+            elif line.startswith(b"\xef\xbb\xbf"):
+                events += EventParser().feed(line[3:])
+        return events
+
+    def close(self) -> list[dict[str, Any]]:
+        """The last event, if it had no line ending."""
+        return self.feed(b"\n")
+
+    def _read(self, data: bytes) -> dict[str, Any] | None:
+        if self._data:
+            if data == b"[DONE]" or (data.startswith(b"{") and parse_json(data) is not None):
+                # Passing over the broken event would leave a hole in the reply.
+                raise ModelError("bad_response", "The server sent an event that is not JSON.", retryable=True)
+            data = self._data + b"\n" + data
+        elif data == b"[DONE]":
+            return DONE
+        elif not data.startswith((b"{", b"[")):
+            name, self._name = self._name, b""
+            return {"error": data.decode(errors="replace")} if name == b"error" and data else None
+        event = parse_json(data)
+        if event is None:
+            self._data = data
+            return None
+        name, self._name, self._data = self._name, b"", b""
+        if isinstance(event, list):
+            event = next((item for item in event if isinstance(item, dict)), {})
+        if name:
+            event.setdefault("type", name.decode(errors="replace"))
+        return event  # type: ignore[no-any-return]
+
+
+def parse_json(data: bytes) -> Any:
+    """None if it is not JSON."""
+    try:
+        return _decode(data)
+    except (ValueError, RecursionError):
+        try:  # more forgiving of lone surrogates, broken UTF-8 and raw control characters
+            return json.loads(data.decode(errors="replace"), strict=False)
+        except (ValueError, RecursionError):
+            return None

@@ -1,0 +1,220 @@
+"""What the three wire formats share. Each has a `Transcript`, which writes requests, and a `Reader` for replies."""
+
+import base64
+import json
+import re
+from abc import ABC, abstractmethod
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import msgspec
+from msgspec.structs import replace
+
+from turnwheel.core.events import Message, ToolFinished
+from turnwheel.core.history import History
+from turnwheel.core.model import Channel, ModelError, Reply, Request, Tally
+from turnwheel.core.parts import Image, Part, Text, Thinking, ToolCall
+from turnwheel.core.text import fenced, stable_id
+from turnwheel.models.config import Model
+from turnwheel.models.failures import cut_stream
+from turnwheel.models.presets import Preset
+
+Json = dict[str, Any]
+encode = msgspec.json.Encoder().encode
+
+NO_IMAGE = "[An image was here. It is no longer available.]"
+_WRONG_SHAPE = (AttributeError, LookupError, TypeError, ValueError)
+_NO_OPENING = "[The start of this conversation is missing.]"
+
+
+@dataclass(slots=True, eq=False)
+class Target:
+    """Who a request is for, with what has been learned of that server from its rejections."""
+
+    model: Model
+    preset: Preset
+    fingerprint: str
+    cap_field: str
+    unsupported: set[str]
+    largest_cap: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    """What may differ between two sendings of one request."""
+
+    cap: int | None
+    cache_key: str
+    resend_all: bool = False
+
+
+@dataclass(slots=True)
+class Transcript(ABC):
+    """A history in one target's format. Each item is encoded once, and the same history always gives the same bytes."""
+
+    path: ClassVar[str]
+    target: Target
+    data: bytearray = field(default_factory=bytearray)
+    count: int = 0
+    _unanswered: deque[str] = field(default_factory=deque)
+    _used_ids: set[str] = field(default_factory=set)
+
+    @staticmethod
+    def auth_headers(key: str | None) -> dict[str, str]:
+        return {"authorization": f"Bearer {key}"} if key else {}
+
+    @abstractmethod
+    def add_user(self, parts: list[Text | Image]) -> None: ...
+
+    @abstractmethod
+    def add_reply(self, parts: list[Part], response_id: str) -> None:
+        """Every part may be sent as it is. `response_id` is set only if the server's own copy is still true."""
+
+    @abstractmethod
+    def add_result(self, call_id: str, text: str, images: list[Image], *, is_error: bool) -> None: ...
+
+    @abstractmethod
+    def body(self, request: Request, options: Options) -> bytes: ...
+
+    async def catch_up(self, history: History, channel: Channel) -> None:
+        for index in range(self.count, len(history.items)):
+            item, with_images = history.items[index], index >= history.images_from
+            if index == 0 and not (isinstance(item, Message) and item.role == "user"):
+                self.add_user([Text(_NO_OPENING)])
+            if isinstance(item, ToolFinished):
+                loaded = [await _loaded(image, channel, keep=with_images) for image in item.images]
+                text = "\n".join([item.content, *(part.text for part in loaded if isinstance(part, Text))])
+                images = [part for part in loaded if isinstance(part, Image)]
+                self.add_result(self._unanswered.popleft(), text, images, is_error=item.is_error)
+            elif item.role == "user":
+                if parts := await _user_parts(item, channel, with_images=with_images):
+                    self.add_user(parts)
+            else:
+                self._add_reply(item, history, index)
+            self.count = index + 1
+
+    def _add_reply(self, reply: Message, history: History, index: int) -> None:
+        native = reply.made_by == self.target.fingerprint
+        opaque = native and index >= history.reasoning_from
+        parts: list[Part] = []
+        same_ids = True
+        for part in reply.parts:
+            if isinstance(part, ToolCall):
+                parts.append(call := self._legal_call(part, native=native, opaque=opaque))
+                same_ids &= call.id == part.provider_id
+            elif isinstance(part, Text):
+                parts.append(part if opaque else Text(part.text))
+            elif isinstance(part, Thinking) and opaque and part.extra:
+                parts.append(part)
+        said = any(isinstance(part, ToolCall) or (isinstance(part, Text) and part.text.strip()) for part in parts)
+        if said or (parts and reply.stop == "pause" and opaque):
+            continues = native and same_ids and index >= history.continuation_from
+            self.add_reply(parts, reply.response_id if continues else "")
+
+    def _legal_call(self, call: ToolCall, *, native: bool, opaque: bool) -> ToolCall:
+        """The provider's own id where that is legal and new, since some models expect their own back; else ours."""
+        wire_id = call.provider_id if native else ""
+        candidates = iter([call.id])
+        while wire_id in self._used_ids or not re.fullmatch(self.target.preset.call_id, wire_id):
+            wire_id = next(candidates, None) or stable_id(wire_id, str(self.count), length=9)
+        self._used_ids.add(wire_id)
+        self._unanswered.append(wire_id)
+        return ToolCall(call.replayed_name, call.replayed_arguments, wire_id, extra=call.extra if opaque else None)
+
+    def fields(self, own: Json) -> bytes:
+        """The request's other fields, as the start of a JSON object that the history can be added to."""
+        model, unsupported = self.target.model, self.target.unsupported
+        fields = {"model": model.model_id, "stream": True, "temperature": model.temperature} | own
+        for name, value in model.extra_body.items():
+            both_tables = isinstance(value, dict) and isinstance(fields.get(name), dict)
+            fields[name] = fields[name] | value if both_tables else value
+        return encode({name: value for name, value in fields.items() if value is not None and name not in unsupported})[
+            :-1
+        ]
+
+
+async def _user_parts(message: Message, channel: Channel, *, with_images: bool) -> list[Text | Image]:
+    parts: list[Text | Image] = []
+    for part in message.parts:
+        if isinstance(part, Image):
+            parts.append(await _loaded(part, channel, keep=with_images))
+        elif isinstance(part, Text) and part.text.strip():
+            parts.append(Text(fenced(part.text, message.fence)))
+    return parts
+
+
+async def _loaded(image: Image, channel: Channel, *, keep: bool) -> Image | Text:
+    data = (image.data or await channel.blob(image.blob)) if keep else None
+    return replace(image, data=data) if data else Text(NO_IMAGE)
+
+
+def data_url(image: Image) -> str:
+    return f"data:{image.media_type};base64,{base64.b64encode(image.data).decode()}"
+
+
+class Reader(ABC):
+    """Builds one reply from its events."""
+
+    def __init__(self, channel: Channel, tally: Tally) -> None:
+        self.channel = channel
+        self.tally = tally
+        self.finished = False
+        """The model has said why it stopped."""
+        self.ended = False
+        """Nothing more will come."""
+
+    def take(self, event: Json) -> bool:
+        """False for a mere keep-alive."""
+        if self.ended or event.get("type") in ("ping", "keepalive"):
+            return False
+        try:
+            self.read(event)
+        except _WRONG_SHAPE as error:
+            raise _misshapen(error) from error
+        return True
+
+    def take_whole(self, body: Json) -> None:
+        """The server answered with one JSON object, and no stream."""
+        try:
+            for event in self.as_events(body):
+                self.read(event)
+        except _WRONG_SHAPE as error:
+            raise _misshapen(error) from error
+
+    def result(self) -> Reply:
+        """Raises ModelError unless the reply is whole and usable."""
+        if not self.finished:
+            raise cut_stream()
+        try:
+            return self.reply()
+        except _WRONG_SHAPE as error:
+            raise _misshapen(error) from error
+
+    def as_events(self, body: Json) -> list[Json]:
+        return [body]
+
+    @abstractmethod
+    def read(self, event: Json) -> None: ...
+
+    @abstractmethod
+    def reply(self) -> Reply: ...
+
+
+def _misshapen(error: Exception) -> ModelError:
+    message = f"The server's reply has the wrong shape ({error!r}). Check the provider and `base_url`."
+    return ModelError("bad_response", message, retryable=True)
+
+
+def count(fields: Any, *path: str) -> int:
+    """A token count that may be missing, null or not a number."""
+    for key in path:
+        fields = fields.get(key) if isinstance(fields, dict) else None
+    return int(fields) if isinstance(fields, int | float) and 0 < fields < 2**40 else 0
+
+
+def as_json_text(arguments: Any) -> str:
+    """Some servers send a call's arguments as an object."""
+    if arguments is None or isinstance(arguments, str):
+        return arguments or ""
+    return json.dumps(arguments, ensure_ascii=False)
