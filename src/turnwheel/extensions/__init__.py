@@ -1,0 +1,1 @@
+"""Built-in features. Each is an `Extension`, and none knows another."""

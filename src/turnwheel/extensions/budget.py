@@ -1,0 +1,153 @@
+"""Reserving before each model attempt, and settling after it. Innermost on the model path, so that retries count."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass, field, replace
+from decimal import Decimal
+from typing import NamedTuple
+
+from turnwheel.core.context import TurnContext
+from turnwheel.core.ending import Ending, EndTurn
+from turnwheel.core.events import ModelFinished, ModelStarted
+from turnwheel.core.extension import Extension
+from turnwheel.core.history import estimate_part
+from turnwheel.core.model import DEFAULT_OUTPUT_CAP, ModelError, Price, Reply, Request, Tally
+from turnwheel.core.parts import Usage
+from turnwheel.core.settings import exact
+from turnwheel.core.store import Spend
+from turnwheel.core.text import BYTES_PER_TOKEN
+
+USEFUL_OUTPUT_TOKENS = 256
+
+
+class _Ceiling(NamedTuple):
+    name: str
+    limit: int | Decimal
+    used: int | Decimal
+
+    def affordable_output(self, input_tokens: int, price: Price | None) -> float:
+        left = self.limit - self.used
+        if self.name.endswith("tokens"):
+            return int(left) - input_tokens
+        assert price
+        left, rate = left - price.most(input_tokens, 0), price.most(0, 1)
+        return -1 if left < 0 else int(left / rate) if rate else float("inf")
+
+
+class _Reservation(NamedTuple):
+    request: Request
+    input_tokens: int
+    day: str
+    amount: Spend
+    seq: int
+
+
+@dataclass(slots=True)
+class _Queue:
+    """Admits a turn's parallel callers one at a time, so that two cannot spend the same money."""
+
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    settled: asyncio.Event = field(default_factory=asyncio.Event)
+    in_flight: int = 0
+
+
+class Budget(Extension):
+    async def around_model(
+        self, turn: TurnContext, request: Request, proceed: Callable[[Request], Awaitable[Reply]]
+    ) -> Reply:
+        queue: _Queue = turn.scratch.get(self) or turn.scratch.setdefault(self, _Queue())
+        async with queue.lock:
+            reservation = await _reserve(turn, request, queue)
+            queue.in_flight += 1
+        try:
+            reply = await proceed(reservation.request)
+        except (Exception, asyncio.CancelledError, EndTurn) as error:
+            await _settle_failure(turn, reservation, error)
+            raise
+        else:
+            usage = reply.usage or Usage(reservation.input_tokens, sum(map(estimate_part, reply.parts)))
+            await _settle(turn, reservation, usage, estimated=reply.usage is None)
+            return reply
+        finally:
+            queue.in_flight -= 1
+            queue.settled.set()
+
+
+async def _reserve(turn: TurnContext, request: Request, queue: _Queue) -> _Reservation:
+    limits, model, store = turn.limits, request.model, turn.log.store
+    if request.purpose != "step" and turn.progress.side_calls >= limits.side_calls:
+        message = f"Tools and extensions have made {limits.side_calls} model calls in this turn. Raise `side_calls`."
+        raise EndTurn(Ending.because("budget_exhausted", "side_calls", message))
+    turn.agent.check_priced(model)
+    input_tokens, _ = turn.input_tokens(request)
+    price = model.price(input_tokens) if limits.in_dollars or model.price_at_hand else None
+    wanted = request.max_output_tokens or DEFAULT_OUTPUT_CAP
+    while True:
+        day = time.strftime("%Y-%m-%d", time.gmtime())
+        daily = await store.spent(day) if (limits.daily_tokens, limits.daily_usd) != (None, None) else Spend()
+        room = [(ceiling.affordable_output(input_tokens, price), ceiling) for ceiling in _ceilings(turn, daily)]
+        affordable, tightest = min(room, default=(wanted, None))
+        if affordable < wanted and queue.in_flight:  # they will give back what they do not use
+            queue.settled.clear()
+            await queue.settled.wait()
+            continue
+        if tightest and affordable < min(wanted, USEFUL_OUTPUT_TOKENS):
+            raise EndTurn(_exhausted(tightest, input_tokens))
+        cap = int(min(wanted, affordable))
+        amount = Spend(input_tokens + cap, price.most(input_tokens, cap) if price else Decimal(0))
+        max_usd = None if limits.daily_usd is None else exact(limits.daily_usd)
+        if await store.charge(day, amount, max_tokens=limits.daily_tokens, max_usd=max_usd):
+            break  # otherwise another process got there first
+    (started,) = await turn.append(
+        ModelStarted(model.name, amount.tokens, amount.usd if price else None, request.purpose)
+    )
+    # With no limit to hold, a cap that the user did not ask for could only get the request rejected.
+    admitted = replace(request, max_output_tokens=cap if room else request.max_output_tokens, tally=Tally())
+    return _Reservation(admitted, input_tokens, day, amount, started.seq)
+
+
+def _ceilings(turn: TurnContext, daily: Spend) -> Iterator[_Ceiling]:
+    limits, this_turn, session = turn.limits, turn.progress.meter, turn.state.meter
+    for scope, tokens, usd, used in (
+        ("", limits.tokens, limits.usd, this_turn),
+        ("session_", limits.session_tokens, limits.session_usd, session),
+        ("daily_", limits.daily_tokens, limits.daily_usd, None),
+    ):
+        if tokens is not None:
+            yield _Ceiling(f"{scope}tokens", tokens, used.committed_tokens if used else daily.tokens)
+        if usd is not None:
+            yield _Ceiling(f"{scope}usd", exact(usd), used.committed_usd if used else daily.usd)
+
+
+def _exhausted(ceiling: _Ceiling, input_tokens: int) -> Ending:
+    amounts = f"{ceiling.used:,} of {ceiling.limit:,} tokens"
+    if ceiling.name.endswith("usd"):
+        amounts = f"${ceiling.used:,.4f} of ${ceiling.limit:,}"
+    message = (
+        f"The next request, of about {input_tokens:,} tokens, does not fit in `limits.{ceiling.name}`: {amounts} "
+        "are spent. It was not sent. Raise the limit and resume to go on."
+    )
+    return Ending.because("budget_exhausted", ceiling.name, message)
+
+
+async def _settle_failure(turn: TurnContext, reservation: _Reservation, error: BaseException) -> None:
+    """An attempt that the provider may have worked on is charged by what is known of it."""
+    tally, code = reservation.request.tally, error.code if isinstance(error, ModelError) else "interrupted"
+    if isinstance(error, ModelError) and not error.billed:
+        await _settle(turn, reservation, Usage(), error=code)
+        return
+    known = tally.usage or Usage(reservation.input_tokens)
+    unreported = max(0, -(-tally.streamed_chars // BYTES_PER_TOKEN) - known.output_tokens) * (known.output_tokens <= 1)
+    estimated = tally.usage is None or unreported > 0
+    await _settle(turn, reservation, known + Usage(output_tokens=unreported), estimated=estimated, error=code)
+
+
+async def _settle(
+    turn: TurnContext, reservation: _Reservation, usage: Usage, *, estimated: bool = False, error: str | None = None
+) -> None:
+    price = reservation.request.model.price(usage.input_tokens) if usage.total_tokens else None
+    cost = price.cost(usage) if price else None
+    await turn.append(ModelFinished(reservation.seq, usage, cost, estimated, error))
+    held = reservation.amount
+    await turn.log.store.charge(reservation.day, Spend(usage.total_tokens - held.tokens, (cost or 0) - held.usd))

@@ -1,0 +1,61 @@
+"""Noticing from a provider's counts that it did not take the prompt as we meant it: a cache miss, or a silent cut."""
+
+import time
+from collections.abc import Awaitable, Callable
+
+from turnwheel.core.context import TurnContext
+from turnwheel.core.events import CacheBreak, ModelFinished
+from turnwheel.core.extension import Extension
+from turnwheel.core.model import Reply, Request
+from turnwheel.core.parts import Usage
+
+CACHE_FALL_TOKENS = 2000
+_BLOCKS = ("model", "tools", "instructions", "messages")  # in the order that a cache reads them
+_CUT_SHARE = 0.4  # our estimate runs high, but never this high
+_CUT_FROM_TOKENS = 6000
+_TRUNCATED = "prompt_truncated"
+
+
+class PromptWatch(Extension):
+    async def around_model(
+        self, turn: TurnContext, request: Request, proceed: Callable[[Request], Awaitable[Reply]]
+    ) -> Reply:
+        previous, sent_at = turn.state.last_count, time.time()
+        reply = await proceed(request)
+        if request.purpose != "step" or reply.usage is None:
+            return reply
+        reads, earlier_reads = reply.usage.cache_read_tokens, previous.usage.cache_read_tokens if previous else 0
+        if previous and earlier_reads - reads >= CACHE_FALL_TOKENS:
+            block, cause = _cause(turn, request, previous, sent_at)
+            await turn.append(CacheBreak(cause, earlier_reads, reads, block))
+        await _check_for_cut(turn, request, reply.usage)
+        return reply
+
+
+def _cause(turn: TurnContext, request: Request, previous: ModelFinished, sent_at: float) -> tuple[str | None, str]:
+    own = turn.request()
+    altered = {
+        "model": request.model is not own.model,
+        "tools": request.tools != own.tools,
+        "instructions": request.instructions != own.instructions,
+        "messages": request.history is not own.history,
+    }
+    for block in _BLOCKS:
+        if cause := turn.state.prefix_changes.get(block) or (altered[block] and "an extension altered the request"):
+            return block, cause
+    if (gap := sent_at - previous.at) > request.model.cache_seconds:
+        return None, f"a gap of {gap:,.0f} s passed the cache's lifetime of {request.model.cache_seconds:,.0f} s"
+    if request.text_only:
+        return "messages", "the last step asked for text only"
+    return None, "unexpected"
+
+
+async def _check_for_cut(turn: TurnContext, request: Request, usage: Usage) -> None:
+    sent, setting = request.history.tokens, request.model.window_setting
+    if setting and sent > _CUT_FROM_TOKENS and usage.input_tokens < _CUT_SHARE * sent and not turn.records(_TRUNCATED):
+        await turn.record(_TRUNCATED, "noticed", value=True)
+        await turn.notice(
+            f"About {sent:,} tokens were sent, but the server counted {usage.input_tokens:,}. "
+            f"It may be dropping the start of the prompt. Raise {setting}.",
+            _TRUNCATED,
+        )

@@ -1,0 +1,85 @@
+"""The one retry layer, and the fallback that takes over when it gives up."""
+
+import asyncio
+import random
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from typing import Literal
+
+from turnwheel.core.context import TurnContext
+from turnwheel.core.events import Failure, HistoryStripped, ModelSwitched, Retry
+from turnwheel.core.extension import Extension
+from turnwheel.core.model import ModelError, Reply, Request
+
+_STRIPPABLE: dict[str, Literal["reasoning", "images"]] = {"reasoning_rejected": "reasoning", "image_rejected": "images"}
+
+
+class Retries(Extension):
+    async def around_model(
+        self, turn: TurnContext, request: Request, proceed: Callable[[Request], Awaitable[Reply]]
+    ) -> Reply:
+        fallbacks, attempts, retries = list(request.model.fallback), 0, 0
+        while True:
+            attempts += 1
+            try:
+                return await proceed(request)
+            except ModelError as error:
+                error.attempts = attempts
+                if (delay := _delay(turn, request, error, retries)) is not None:
+                    retry = Retry(attempts, round(delay, 3), Failure(error.code, str(error)))
+                    request, retries = await _wait(turn, request, retry), retries + 1
+                elif await _strip_rejected(turn, request, error):
+                    continue
+                elif fallbacks and (error.retryable or error.code == "unreachable"):
+                    request = await _fall_back(turn, request, fallbacks.pop(0), error)
+                    retries = 0
+                else:
+                    raise
+
+
+def _delay(turn: TurnContext, request: Request, error: ModelError, retries: int) -> float | None:
+    """How long to wait before the next attempt, or None to make none."""
+    policy = request.model.retry
+    if not error.retryable or retries >= policy.max_retries:
+        return None
+    backoff = min(policy.initial_delay * 2.0 ** min(retries, 64), policy.max_delay) * random.uniform(0.75, 1)
+    delay = backoff if error.retry_after is None else error.retry_after
+    if delay > policy.max_delay:
+        error.add(f"It asks for a wait of {delay:,.0f} s, which is more than `retry.max_delay`.")
+        return None
+    if turn.limits.seconds is not None and turn.elapsed + delay >= turn.limits.seconds:
+        error.add("Another attempt would come after the turn's deadline.")
+        return None
+    return delay
+
+
+async def _wait(turn: TurnContext, request: Request, retry: Retry) -> Request:
+    """Returns the request to make next, since the user may switch models on seeing the retry."""
+    is_step, chosen = request.purpose == "step", (turn.model, turn.output_cap)
+    if is_step:
+        turn.phase = "retry_wait"
+    await turn.append(retry)
+    await asyncio.sleep(retry.delay)
+    await turn.take_mail()
+    if is_step and chosen != (turn.model, turn.output_cap):
+        return replace(request, model=turn.model, max_output_tokens=turn.output_cap)
+    return request
+
+
+async def _strip_rejected(turn: TurnContext, request: Request, error: ModelError) -> bool:
+    """A stored item that the provider rejects would fail every later request too, so leave its kind out for good."""
+    history, parts = request.history, _STRIPPABLE.get(error.code)
+    if parts is None or history is not turn.state.history or not history.sends(parts):
+        return False
+    await turn.append(HistoryStripped(parts, str(error)))
+    await turn.notice(f"The provider rejected earlier {parts}, so the model goes on without. {error}", error.code)
+    return True
+
+
+async def _fall_back(turn: TurnContext, request: Request, name: str, error: ModelError) -> Request:
+    await turn.notice(f"{request.model.name} failed, so {name} takes over. {error}", "fallback")
+    model = turn.agent.models.get(name)
+    if request.purpose != "step":
+        return replace(request, model=model, max_output_tokens=model.max_output_tokens)
+    await turn.append(ModelSwitched("fallback", name))
+    return replace(request, model=model, max_output_tokens=turn.output_cap)

@@ -1,0 +1,92 @@
+"""Tools about the session itself: its plan, its user and its spend."""
+
+from datetime import UTC, datetime
+from typing import Any, Literal
+
+from msgspec import Struct, to_builtins
+
+from turnwheel.core.calls import ToolContext
+from turnwheel.core.context import TurnContext
+from turnwheel.core.errors import ToolError, UsageError
+from turnwheel.core.events import ModelSwitched
+from turnwheel.core.text import shorten
+from turnwheel.core.tool import Output
+from turnwheel.tools.function import tool
+from turnwheel.tools.toolset import Toolset
+
+MAX_PLAN_ITEMS = 100
+_BOXES = {"pending": "[ ]", "in_progress": "[>]", "completed": "[x]"}
+
+
+class Task(Struct, forbid_unknown_fields=True):
+    text: str
+    status: Literal["pending", "in_progress", "completed"] = "pending"
+
+
+def format_plan(items: list[dict[str, str]]) -> str:
+    return "\n".join(f"{_BOXES[item['status']]} {item['text']}" for item in items)
+
+
+class Conversation(Toolset):
+    names = ("todo", "ask_user", "session_status", "switch_model")
+
+    @tool(effects=[], replay_safe=True)
+    async def todo(self, context: ToolContext, items: list[Task]) -> Output:
+        """Set your plan, which the user sees. Send the whole list each time. Use it for work of several steps."""
+        if len(items) > MAX_PLAN_ITEMS:
+            raise ToolError(f"A plan has at most {MAX_PLAN_ITEMS} items. Merge some.")
+        plan = to_builtins([Task(shorten(" ".join(item.text.split()), 200), item.status) for item in items])
+        await context.turn.record("plan", "items", plan or None, rewinds=True)
+        return Output(format_plan(plan) or "The plan is empty.", details={"plan": plan})
+
+    @tool(effects=[], replay_safe=True, trusted=True)
+    async def ask_user(self, context: ToolContext, question: str, timeout_seconds: float | None = None) -> str:
+        """Ask the user something that only they can answer. The work pauses until they do.
+
+        With `timeout_seconds`, the turn fails if no answer comes in that time.
+        """
+        if not question.strip():
+            raise ToolError("The question is empty.")
+        return await context.ask(question, seconds=timeout_seconds)
+
+    @tool(effects=[], replay_safe=True, trusted=True)
+    async def session_status(self, context: ToolContext) -> dict[str, Any]:
+        """The time, and this turn's steps, context and spend beside their limits. Null means unknown or unlimited."""
+        turn = context.turn
+        limits, meter, occupancy = turn.limits, turn.progress.meter, turn.occupancy()
+        return {
+            "time": datetime.now(UTC).isoformat(timespec="seconds"),
+            "model": turn.model.name,
+            "seconds": {"used": round(turn.elapsed, 1), "limit": limits.seconds},
+            "steps": {"used": turn.progress.steps, "limit": limits.steps},
+            "context_tokens": {
+                "used": occupancy.tokens,
+                "limit": occupancy.input_budget,
+                "count": "estimated" if occupancy.estimated else "actual",
+            },
+            "tokens": {"used": meter.usage.total_tokens, "limit": limits.tokens},
+            "usd": {"used": meter.cost_usd, "limit": limits.usd},
+            "session_tokens": {"used": turn.state.meter.usage.total_tokens, "limit": limits.session_tokens},
+            "session_usd": {"used": turn.state.meter.cost_usd, "limit": limits.session_usd},
+        }
+
+    @tool(effects=[], replay_safe=True, trusted=True)
+    async def switch_model(
+        self, context: ToolContext, model: str | None = None, max_output_tokens: int | None = None
+    ) -> str:
+        """From your next reply on, use another of the configured models, or another output cap."""
+        agent, switch = context.turn.agent, ModelSwitched("model", model, max_output_tokens)
+        try:
+            if model is not None and model not in agent.models.named:
+                raise UsageError(f"There is no model {model!r}. The models are {', '.join(agent.models.named)}.")
+            agent.check_switch(switch)
+        except UsageError as error:
+            raise ToolError(str(error)) from error
+        await context.turn.append(switch)
+        return f"Your next reply will come from {context.turn.model.name}."
+
+    def instructions(self, turn: TurnContext) -> str:
+        if all(each.name != "switch_model" for each in self.tools(turn)):
+            return ""
+        names = ", ".join(f"{name} ({client.name})" for name, client in turn.agent.models.named.items())
+        return f"switch_model can choose from: {names}."

@@ -1,0 +1,203 @@
+"""Any typed function is a tool: its signature gives the schema, and its docstring the description."""
+
+import copy
+import inspect
+import json
+import re
+import typing
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
+
+import msgspec
+
+from turnwheel.core.calls import ToolContext
+from turnwheel.core.errors import UsageError
+from turnwheel.core.parts import Image, ToolSpec
+from turnwheel.core.threads import call_user_function, is_async_callable
+from turnwheel.core.tool import Effect, Output, Tool
+from turnwheel.tools.shapes import Json, Shape, shape_of
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class ToolOptions(TypedDict, total=False):
+    name: str
+    description: str
+    effects: Iterable[Effect | str]
+    replay_safe: bool
+    requires_approval: bool
+    trusted: bool
+
+
+class FunctionTool(Tool, Generic[P, R]):
+    """It can still be called as the function that it wraps."""
+
+    def __init__(self, function: Callable[P, R], **options: Unpack[ToolOptions]) -> None:
+        if unknown := options.keys() - ToolOptions.__optional_keys__:
+            raise UsageError(f"A tool has no option {min(unknown)!r}. It has {', '.join(ToolOptions.__annotations__)}.")
+        if not callable(function):
+            raise UsageError(f"{function!r} cannot be a tool. Pass a function.")
+        self.function: Callable[..., R] = function
+        self.replay_safe = options.get("replay_safe", False)
+        self.requires_approval = options.get("requires_approval", False)
+        self.trusted = options.get("trusted", False)
+        self.effects = parse_effects(options["effects"]) if "effects" in options else None
+        self._options = options
+        self._is_async = is_async_callable(function)
+        self._signature: _Signature | None = None
+        self._name = options.get("name") or getattr(_innermost(function), "__name__", "")
+        if not re.fullmatch(r"[a-zA-Z0-9_-]{1,64}", self._name):
+            raise UsageError(
+                f"{self._name!r} cannot be a tool's name. Give tool(name=...) 1 to 64 letters, digits, _ or -."
+            )
+        self.__doc__ = function.__doc__
+
+    @property
+    def signature(self) -> "_Signature":
+        """Read on first use: until a method is bound, or its module has run, its signature is not final."""
+        if self._signature is None:
+            self._signature = _Signature(self.function, self._name, self._options.get("description"))
+        return self._signature
+
+    @property
+    def spec(self) -> ToolSpec:
+        return self.signature.spec
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self.function(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> "FunctionTool[..., R]":
+        if instance is None or not inspect.isfunction(self.function):
+            return self
+        bound = copy.copy(self)
+        bound.function, bound._signature = self.function.__get__(instance, owner), None
+        return bound
+
+    def validate(self, arguments: Json) -> None:
+        self.signature.load(arguments)
+
+    async def run(self, arguments: Json, context: ToolContext) -> Output:
+        signature = self.signature
+        values = signature.load(arguments) | dict.fromkeys(signature.context_names, context)
+        positional = [values.pop(name, default) for name, default in signature.positional_only]
+        call = partial(self.function, *positional, **values)
+        return as_output(await call_user_function(call, is_async=self._is_async, outlast_cancel=True))
+
+
+@overload
+def tool(function: Callable[P, R], /, **options: Unpack[ToolOptions]) -> FunctionTool[P, R]: ...
+@overload
+def tool(**options: Unpack[ToolOptions]) -> Callable[[Callable[P, R]], FunctionTool[P, R]]: ...
+def tool(function: Any = None, /, **options: Unpack[ToolOptions]) -> Any:
+    """Make a tool with options. A plain function needs no decorator."""
+    return partial(FunctionTool, **options) if function is None else FunctionTool(function, **options)
+
+
+def parse_effects(names: Iterable[Effect | str]) -> frozenset[Effect]:
+    try:
+        return frozenset(Effect(re.sub(r"[ -]", "_", name)) for name in ([names] if isinstance(names, str) else names))
+    except (ValueError, TypeError) as error:
+        raise UsageError(f"{error}. The effects are {', '.join(Effect)}.") from error
+
+
+class _Signature:
+    def __init__(self, function: Callable[..., Any], name: str, description: str | None) -> None:
+        inner = _innermost(function)
+        summary, notes = _read_docstring(inspect.getdoc(inner) or "")
+        try:
+            hints = typing.get_type_hints(
+                inner if inspect.isroutine(inner) else type(inner).__call__, include_extras=True
+            )
+        except NameError as error:
+            raise UsageError(
+                f"The annotations of the tool {name} cannot be read: {error}. Import it at run time."
+            ) from error
+        self.shapes: dict[str, Shape] = {}
+        self.required: list[str] = []
+        self.context_names: list[str] = []
+        self.positional_only: list[tuple[str, Any]] = []
+        self._not_null: set[str] = set()
+        schema: Json = {"type": "object", "properties": {}, "required": self.required, "additionalProperties": False}
+        preset = function.keywords if isinstance(function, partial) else {}
+        for parameter in inspect.signature(function).parameters.values():
+            if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD) and parameter.name not in preset:
+                self._add(parameter, hints.get(parameter.name, Any), notes.get(parameter.name), schema)
+        self.spec = ToolSpec(
+            name, summary if description is None else description, json.loads(msgspec.json.encode(schema))
+        )
+
+    def _add(self, parameter: inspect.Parameter, hint: Any, note: str | None, schema: Json) -> None:
+        name = parameter.name
+        if parameter.kind is parameter.POSITIONAL_ONLY:
+            self.positional_only.append((name, parameter.default))
+        if hint is ToolContext or hint == ToolContext | None:
+            self.context_names.append(name)
+            return
+        shape = self.shapes[name] = shape_of(hint)
+        described = schema["properties"][name] = dict(shape.schema)
+        if definitions := described.pop("$defs", None):
+            schema["$defs"] = schema.get("$defs", {}) | definitions
+        if note := note or next((each for each in getattr(hint, "__metadata__", ()) if isinstance(each, str)), None):
+            described["description"] = note
+        if parameter.default is parameter.empty:
+            self.required.append(name)
+            return
+        if isinstance(parameter.default, bool | int | float | str):
+            described["default"] = parameter.default
+        if type(None) not in typing.get_args(hint) and hint is not Any:
+            self._not_null.add(name)
+
+    def load(self, arguments: Json) -> dict[str, Any]:
+        values, problems = {}, [f"`{name}` is missing" for name in self.required if name not in arguments]
+        for name, value in arguments.items():
+            if name not in self.shapes:
+                problems.append(f"there is no `{name}` (it takes {', '.join(self.shapes) or 'no arguments'})")
+            elif value is not None or name not in self._not_null:  # models write null for "use the default"
+                try:
+                    values[name] = self.shapes[name].load(value)
+                except ValueError as error:
+                    problems.append(f"`{name}`: {error}")
+        if problems:
+            raise ValueError("; ".join(problems))
+        return values
+
+
+def _innermost(function: Any) -> Any:
+    return _innermost(function.func) if isinstance(function, partial) else function
+
+
+def _read_docstring(text: str) -> tuple[str, dict[str, str]]:
+    """The description, and each parameter's, in the Google, NumPy or Sphinx style."""
+    if not re.search(r"^(Args|Arguments|Parameters|Params):?$|^[:@]param ", text, re.MULTILINE):
+        return text, {}
+    import docstring_parser
+
+    parsed = docstring_parser.parse(text)
+    notes = {each.arg_name: " ".join(each.description.split()) for each in parsed.params if each.description}
+    return (parsed.description or "").strip(), notes
+
+
+def as_output(value: Any) -> Output:
+    """Text stays text, images stay images, and anything else becomes JSON."""
+    if isinstance(value, Output):
+        return value
+    if isinstance(value, str) or value is None:
+        return Output(value or "")
+    if isinstance(value, bytes):
+        return Output(value.decode(errors="replace"))
+    items = value if isinstance(value, list | tuple) else [value]
+    if images := [item for item in items if isinstance(item, Image)]:
+        texts = [as_output(item).text for item in items if not isinstance(item, Image)]
+        return Output("\n".join(texts) or "(image)", images)
+    data = msgspec.to_builtins(value, str_keys=True, enc_hook=_plain)
+    return Output(json.dumps(data, ensure_ascii=False))  # which, unlike msgspec, passes a lone surrogate on
+
+
+def _plain(value: Any) -> Any:
+    return value.model_dump(mode="json") if hasattr(value, "model_dump") else str(value)

@@ -1,0 +1,43 @@
+"""Reading the parts of an output that were left out."""
+
+from collections.abc import Iterable
+
+from turnwheel.core.calls import ToolContext
+from turnwheel.core.context import TurnContext
+from turnwheel.core.errors import ToolError
+from turnwheel.core.events import ToolFinished
+from turnwheel.core.extension import Call, Extension
+from turnwheel.core.outputs import PAGER
+from turnwheel.core.tool import Effect, Output, Tool
+from turnwheel.tools.function import tool
+
+
+@tool(name=PAGER, effects=[Effect.READ_LOCAL], replay_safe=True)
+async def read_output(context: ToolContext, id: str, offset: int = 0, limit: int = 20_000) -> Output:
+    """Page through a tool's output that was shortened. `offset` and `limit` count characters."""
+    data = await context.turn.log.store.get_blob(context.session_id, id)
+    if data is None:
+        raise ToolError(f"No output with the id {id!r} is kept in this session.")
+    text, start = data.decode(errors="replace"), max(0, offset)
+    end = min(len(text), start + min(max(1, limit), context.turn.limits.tool_output_chars))
+    more = f" Go on with offset={end}." if end < len(text) else ""
+    return Output(text[start:end], advice=f"Characters {min(start, end)} to {end} of {len(text)}.{more}", whole="")
+
+
+class Pager(Extension):
+    """An agent whose outputs are all short never sees this tool: it joins the list when it is first needed."""
+
+    def __init__(self, *, from_start: bool) -> None:
+        self._from_start = from_start
+
+    def tools(self, turn: TurnContext) -> Iterable[Tool]:
+        return [read_output] if self._from_start or turn.records(PAGER) else []
+
+    async def after_call(self, turn: TurnContext, call: Call, result: ToolFinished) -> None:
+        if result.blob and not self.tools(turn):
+            await turn.record(PAGER, "needed", value=True)
+
+    async def before_model(self, turn: TurnContext) -> None:
+        definition = turn.state.definition
+        if turn.records(PAGER) and definition and all(spec.name != PAGER for spec in definition.tools):
+            await turn.configure(f"a long output made {PAGER} necessary")

@@ -1,0 +1,301 @@
+"""Shell sessions: commands that can outlast a call, and a model that pulls their results."""
+
+import asyncio
+import json
+import os
+import re
+import shutil
+from collections.abc import Awaitable, Callable, Collection, Iterable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from turnwheel.core import events as e
+from turnwheel.core.calls import ToolContext
+from turnwheel.core.context import TurnContext
+from turnwheel.core.ending import Ending
+from turnwheel.core.errors import ToolError
+from turnwheel.core.extension import Call, Skip
+from turnwheel.core.parts import Text
+from turnwheel.core.settings import Settings
+from turnwheel.core.text import fenced, shorten
+from turnwheel.core.tool import Effect, Output
+from turnwheel.tools import polling
+from turnwheel.tools.function import FunctionTool, tool
+from turnwheel.tools.polling import Quiet
+from turnwheel.tools.toolset import Toolset
+from turnwheel.workspace.commands import Command, Commands, InputKind
+from turnwheel.workspace.folder import Folder
+from turnwheel.workspace.unread import KEPT_BYTES
+
+MAX_HANDLES = 64
+CTRL_C = "\x03"
+UNCONFINED = frozenset({Effect.WRITE_LOCAL, Effect.WRITE_EXTERNAL, Effect.COMPUTE})
+_LEAST_MS, _USUAL_MS, _MOST_MS, _POLL_MS = 250, 10_000, 30_000, 300_000
+_BYTES_PER_TOKEN = 4
+_LIVE_CHARS = 200_000  # of one call's output are shown to subscribers as it runs
+_LIVE = "commands"
+_PLAIN_OUTPUT = {"TERM": "dumb", "NO_COLOR": "1", "PAGER": "cat", "GIT_PAGER": "cat", "GIT_TERMINAL_PROMPT": "0"}
+_TERMINAL_NOISE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\r+(?=\n)")
+
+
+class ShellSettings(Settings, frozen=True, kw_only=True):
+    quiet_seconds: float = 90
+    background_seconds: float = 1800
+    """How long a turn waits for a background command once the model has stopped."""
+
+    def __post_init__(self) -> None:
+        self.require_positive("quiet_seconds", "background_seconds", zero=True)
+
+
+@dataclass(slots=True)
+class _Handle:
+    id: int
+    cmd: str
+    command: Command
+    quiet: Quiet
+    holds_turn: str | None
+
+
+class _StdinTool(FunctionTool[..., Any]):
+    def effects_of(self, arguments: dict[str, Any]) -> frozenset[Effect] | None:
+        """Reading a command, or stopping it, does nothing new."""
+        return frozenset({Effect.READ_LOCAL}) if arguments.get("chars") in (None, "", CTRL_C) else self.effects
+
+
+class Shell(Toolset):
+    names: ClassVar[tuple[str, ...]] = ("exec_command", "write_stdin")
+
+    def __init__(self, folder: Folder, offered: Collection[str], settings: ShellSettings) -> None:
+        super().__init__(offered)
+        self._folder = folder
+        self._settings = settings
+        self._commands = Commands()
+        self._handles: dict[str, dict[int, _Handle]] = {}
+
+    async def __aexit__(self, *exception: object) -> None:
+        self._handles.clear()
+        await self._commands.close()
+
+    # The tools
+
+    @tool(effects=UNCONFINED)
+    async def exec_command(
+        self,
+        context: ToolContext,
+        cmd: str,
+        *,
+        workdir: str = ".",
+        yield_time_ms: int = _USUAL_MS,
+        max_output_tokens: int | None = None,
+        interactive: bool = False,
+        tty: bool = False,
+        background: bool = False,
+    ) -> Output:
+        """Run a shell command, and wait up to `yield_time_ms` (at most 30000) for it to exit.
+
+        If it is still running, the result has a `session_id` for write_stdin. Standard input is closed unless
+        `interactive` (a pipe) or `tty` (a terminal) is set. Set `background` for a job that will end by itself, such as
+        a build: if you stop while it runs, you are called again with its result. Do not set it for a server.
+        """
+        turn = context.turn
+        try:
+            await self._make_room(turn)
+            cwd = self._folder.resolve(workdir)
+            env = turn.log.secrets.without_keys(os.environ) | _PLAIN_OUTPUT | {"PWD": str(cwd)}
+            argv = [shutil.which("bash") or "/bin/sh", "-c", cmd]
+            kind: InputKind = "tty" if tty else "pipe" if interactive else "closed"
+            command = self._commands.start(argv, cwd, env, kind, turn.log.secrets)
+        except (ToolError, OSError, ValueError) as error:
+            return _error(f"The command did not start: {error}")
+        quiet = Quiet(command, self._settings.quiet_seconds)
+        handle = _Handle(turn.state.seq, cmd, command, quiet, turn.id if background else None)
+        self._handles.setdefault(turn.session_id, {})[handle.id] = handle
+        try:
+            await turn.record(_LIVE, str(handle.id), shorten(cmd, 200))
+            await _watch(context, command, _seconds(yield_time_ms, _MOST_MS))
+        except asyncio.CancelledError:  # nobody has its handle yet, so nobody could read it or stop it
+            await command.interrupt()
+            await self._consume(turn, handle)
+            raise
+        return await self._read(turn, handle, max_output_tokens, is_poll=False)
+
+    async def _write_stdin(
+        self,
+        context: ToolContext,
+        session_id: int,
+        *,
+        chars: str = "",
+        eof: bool = False,
+        yield_time_ms: int | None = None,
+        max_output_tokens: int | None = None,
+    ) -> Output:
+        r"""Send characters to a running command, and read its new output. `eof` closes its input; "\u0003" ends it.
+
+        With no characters this only waits: until the command exits, or for `yield_time_ms` (5 minutes by default).
+        """
+        handle = self._of(context.turn).get(session_id)
+        if handle is None:
+            return _error(
+                f"No command has the session_id {session_id}. A handle ends with the read that reports the exit."
+            )
+        command, is_poll = handle.command, not (chars or eof)
+        if chars == CTRL_C:
+            await command.interrupt()
+        elif command.takes_input and not is_poll:
+            command.write(chars, eof=eof)
+        elif chars and not command.exit.done():
+            return _error("Its standard input is closed. To send input, start the command with `interactive` or `tty`.")
+        usual, most = (_POLL_MS, _POLL_MS) if is_poll else (_USUAL_MS, _MOST_MS)
+        seconds = _seconds(usual if yield_time_ms is None else yield_time_ms, most)
+        await _watch(context, command, seconds, give_way=is_poll)
+        return await self._read(context.turn, handle, max_output_tokens, is_poll=is_poll)
+
+    write_stdin = _StdinTool(_write_stdin, name="write_stdin", effects=UNCONFINED)
+
+    async def _read(self, turn: TurnContext, handle: _Handle, max_tokens: int | None, *, is_poll: bool) -> Output:
+        command, unread = handle.command, handle.command.take()
+        handle.quiet.note_read(had_output=unread.size > 0, is_poll=is_poll)
+        most = turn.limits.tool_output_chars
+        size = most * 4 // 5 if max_tokens is None else min(max(0, max_tokens) * _BYTES_PER_TOKEN, most)
+        text, omitted = unread.excerpt(size // 2, size // 2)
+        result: dict[str, Any] = _status(handle) | {
+            "output": _TERMINAL_NOISE.sub("", text) if command.kind == "tty" else text
+        }
+        if omitted:
+            result["output_omitted_bytes"] = omitted
+        if is_poll:
+            result["polling"] = handle.quiet.evidence()
+        advice = polling.ADVICE if is_poll and handle.quiet.advised_reads and not command.exit.done() else ""
+        if advice:
+            result["polling"]["advice"] = advice
+        if command.exit.done():
+            await self._consume(turn, handle)
+        whole = unread.excerpt(KEPT_BYTES, KEPT_BYTES).text if omitted else ""
+        return Output(json.dumps(result, ensure_ascii=False), advice=advice, whole=whole)
+
+    # Handles
+
+    def _of(self, turn: TurnContext) -> dict[int, _Handle]:
+        return self._handles.get(turn.session_id, {})
+
+    async def _make_room(self, turn: TurnContext) -> None:
+        if len(handles := self._of(turn)) < MAX_HANDLES:
+            return
+        if exited := next((handle for handle in handles.values() if handle.command.exit.done()), None):
+            await self._consume(turn, exited)
+        else:
+            raise ToolError(f"{MAX_HANDLES} commands are running already. Stop one with Ctrl-C through write_stdin.")
+
+    async def _consume(self, turn: TurnContext, handle: _Handle) -> None:
+        handle.command.take()
+        handles = self._of(turn)
+        handles.pop(handle.id, None)
+        if not handles:
+            self._handles.pop(turn.session_id, None)
+        await turn.record(_LIVE, str(handle.id), None)
+
+    async def _report_lost(self, turn: TurnContext) -> None:
+        lost = {key: cmd for key, cmd in turn.records(_LIVE).items() if key not in map(str, self._of(turn))}
+        if lost:
+            listing = "\n".join(f"- session_id {key}: {cmd}" for key, cmd in lost.items())
+            text = f"These commands were lost when their runtime ended. Their handles no longer work:\n{listing}"
+            told = e.Message("user", [Text(text)], source=self.name)
+            await turn.append(told, *(e.Record(_LIVE, key) for key in lost))
+
+    # The seams
+
+    async def around_turn(self, turn: TurnContext, proceed: Callable[[], Awaitable[Ending]]) -> Ending:
+        try:
+            return await proceed()
+        finally:
+            running = [handle for handle in self._of(turn).values() if not handle.command.exit.done()]
+            turn.report["running_commands"] = [e.RunningCommand(each.id, shorten(each.cmd, 200)) for each in running]
+
+    async def on_input(self, turn: TurnContext, message: e.Message) -> None:
+        turn.scratch[self] = 0  # episodes of quiet polling
+        for handle in self._of(turn).values():
+            handle.quiet.reset()
+
+    async def before_model(self, turn: TurnContext) -> None:
+        await self._report_lost(turn)
+        episodes = turn.scratch.get(self, 0)
+        if feedback := polling.review({key: (each.cmd, each.quiet) for key, each in self._of(turn).items()}, episodes):
+            turn.scratch[self] = episodes + 1
+            await turn.tell(feedback, source=self.name)
+
+    async def check_call(self, turn: TurnContext, call: Call) -> Skip | None:
+        if call.name != "write_stdin" or call.arguments.get("chars") or call.arguments.get("eof"):
+            return None
+        handle = self._of(turn).get(call.arguments.get("session_id", 0))
+        if handle is None or not handle.quiet.overdue:
+            return None
+        evidence = handle.quiet.evidence() | {"poll_suppressed": True}
+        return Skip(Output(json.dumps(_status(handle) | {"output": "", "polling": evidence})))
+
+    async def on_stop(self, turn: TurnContext) -> str | None:
+        """Hold the turn open for background commands, and reopen it with the first to end."""
+        await self._report_lost(turn)
+        jobs = [handle for handle in self._of(turn).values() if handle.holds_turn == turn.id]
+        if not jobs or turn.progress.unanswered:
+            return None
+        seconds = self._settings.background_seconds
+        if await _wait_or_give_way(turn, (job.command for job in jobs), seconds):
+            return None
+        reports = []
+        for job in [job for job in jobs if job.command.exit.done()] or jobs:
+            job.holds_turn, done = None, job.command.exit.done()
+            state = (
+                f"exited with status {_status(job)['exit_code']}" if done else f"is still running after {seconds:g} s"
+            )
+            output = fenced(job.command.take().excerpt(0, 4000).text, "exec_command" if turn.agent.fence else None)
+            reports.append(f"Background command {job.id} ({shorten(job.cmd, 80)}) {state}. Its output ends:\n{output}")
+            if done:
+                await self._consume(turn, job)
+        return "\n\n".join(reports)
+
+
+def _status(handle: _Handle) -> dict[str, Any]:
+    if not handle.command.exit.done():
+        return {"status": "running", "session_id": handle.id}
+    code = handle.command.exit.result()
+    killed = code < 0 or handle.command.interrupted
+    return {"status": "killed" if killed else "completed", "exit_code": code if code >= 0 else 128 - code}
+
+
+def _error(message: str) -> Output:
+    return Output(json.dumps({"status": "error", "output": message}, ensure_ascii=False), is_error=True)
+
+
+def _seconds(milliseconds: int, most: int) -> float:
+    return min(max(milliseconds, _LEAST_MS), most) / 1000
+
+
+async def _watch(context: ToolContext, command: Command, seconds: float, *, give_way: bool = False) -> None:
+    """Wait for the exit, showing output as it comes."""
+    shown = 0
+
+    def show(text: str) -> None:
+        nonlocal shown
+        if shown < _LIVE_CHARS:
+            shown += len(text)
+            context.emit(text)
+
+    command.listener = show
+    try:
+        if give_way:
+            await _wait_or_give_way(context.turn, [command], seconds)
+        else:
+            await asyncio.wait([command.exit], timeout=seconds)
+    finally:
+        command.listener = None
+
+
+async def _wait_or_give_way(turn: TurnContext, commands: Iterable[Command], seconds: float) -> bool:
+    """Wait for one of the commands to exit. True if the user wanted the turn first."""
+    wanted = asyncio.create_task(turn.until_wanted())
+    try:
+        exits: list[asyncio.Future[Any]] = [command.exit for command in commands]
+        await asyncio.wait([wanted, *exits], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+        return wanted.done()
+    finally:
+        wanted.cancel()

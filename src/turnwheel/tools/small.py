@@ -1,0 +1,42 @@
+"""Tools as a small model should see them: a line of description, and only the arguments that it must give."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from turnwheel.core.calls import ToolContext
+from turnwheel.core.parts import ToolSpec
+from turnwheel.core.tool import Effect, Output, Tool
+
+DESCRIPTIONS = {
+    "read_file": "Read a text file.",
+    "write_file": "Create or overwrite a file.",
+    "edit_file": "Replace old text with new text in a file.",
+    "exec_command": "Run a shell command.",
+}
+
+
+class Brief(Tool):
+    def __init__(self, full: Tool) -> None:
+        self._full = full
+        self.effects, self.replay_safe, self.trusted = full.effects, full.replay_safe, full.trusted
+        required = full.spec.parameters["required"]
+        properties = {name: full.spec.parameters["properties"][name] for name in required}
+        parameters = {"type": "object", "properties": properties, "required": required}
+        self._spec = ToolSpec(full.name, DESCRIPTIONS[full.name], parameters)
+
+    @property
+    def spec(self) -> ToolSpec:
+        return self._spec
+
+    def effects_of(self, arguments: dict[str, Any]) -> frozenset[Effect] | None:
+        return self._full.effects_of(arguments)
+
+    def validate(self, arguments: dict[str, Any]) -> None:
+        self._full.validate(arguments)
+
+    async def run(self, arguments: dict[str, Any], context: ToolContext) -> Output:
+        return await self._full.run(arguments, context)
+
+
+def briefly(tools: Iterable[Tool]) -> list[Tool]:
+    return [Brief(tool) if tool.name in DESCRIPTIONS else tool for tool in tools]

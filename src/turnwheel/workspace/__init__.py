@@ -1,0 +1,1 @@
+"""The one way that tools reach files and processes."""

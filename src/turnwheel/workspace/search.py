@@ -1,0 +1,177 @@
+"""Finding files by name and by content.
+
+ripgrep, when it is there, only picks the files. Their lines are always matched here, so the results are the same.
+"""
+
+import asyncio
+import contextlib
+import heapq
+import os
+import re
+import shutil
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from turnwheel.core.errors import ToolError
+from turnwheel.core.files import sniff_encoding
+from turnwheel.core.text import shorten
+from turnwheel.workspace.folder import MAX_FILE_BYTES, read_start
+from turnwheel.workspace.globs import glob_regex
+
+if TYPE_CHECKING:
+    import regex
+
+SEARCH_SECONDS = 60
+_MAX_LINE_CHARS = 300
+_RIPGREP_FLAGS = ("--no-config", "--hidden", "--no-ignore-dot", "--no-ignore-global", "--no-messages", "--null")
+# Where ripgrep's syntax differs without being an error: word edges, set operations, and anchors to the whole text.
+_DIALECT = re.compile(r"\\[<>AzZ]|\\b\{|\[[^\]]*(\[(?!:)|&&|--|~~)|\(\?[a-zA-Z-]*[RUu]")
+
+Visible = Callable[[Path], bool]
+
+
+class Page(NamedTuple):
+    lines: list[str]
+    more: bool
+
+
+async def find_files(folder: Path, pattern: str, limit: int, visible: Visible | None = None) -> Page:
+    """Paths relative to the folder, in order."""
+    names = await _candidates(folder, pattern, None)
+    if visible:
+        names = [name for name in names if visible(folder / name)]
+    return Page(heapq.nsmallest(limit, names), len(names) > limit)
+
+
+async def find_lines(
+    target: Path,
+    pattern: str,
+    glob: str | None,
+    limit: int,
+    label: Callable[[Path], str],
+    visible: Visible | None = None,
+) -> Page:
+    """`path:number: line` for each match in a file, or in the files under a folder."""
+    import regex
+
+    try:
+        compiled = regex.compile(pattern)
+    except (regex.error, RecursionError) as error:
+        raise ToolError(
+            f"The pattern is not a valid regular expression: {error}. Escape special characters."
+        ) from error
+    if target.is_dir():
+        files = (target / name for name in sorted(await _candidates(target, glob, pattern)))
+    elif (size := read_start(target, label(target), 0)[1]) > MAX_FILE_BYTES:
+        raise ToolError(f"{label(target)} is {size:,} bytes, over the {MAX_FILE_BYTES >> 20} MB limit. Use a command.")
+    else:
+        files = (file for file in [target])
+    deadline = time.monotonic() + SEARCH_SECONDS
+
+    def search() -> Page:
+        found: list[str] = []
+        for file in filter(visible, files):
+            for number, line in _matching_lines(file, compiled, lambda: deadline - time.monotonic()):
+                if len(found) == limit:
+                    return Page(found, more=True)
+                found.append(f"{label(file)}:{number}: {shorten(line, _MAX_LINE_CHARS)}")
+        return Page(found, more=False)
+
+    try:
+        return await asyncio.to_thread(search)
+    except TimeoutError:
+        raise ToolError(f"The search took over {SEARCH_SECONDS} s. Narrow the path, or simplify the pattern.") from None
+    finally:
+        deadline = 0  # stops the thread, if this was cancelled
+
+
+def _matching_lines(
+    file: Path, pattern: "regex.Pattern[str]", seconds_left: Callable[[], float]
+) -> Iterator[tuple[int, str]]:
+    try:
+        if file.stat().st_size > MAX_FILE_BYTES:
+            return
+        data, _ = read_start(file, file.name)
+    except (ToolError, OSError):
+        return
+    mark, encoding = sniff_encoding(data[:4])
+    text = data[len(mark) :].decode(encoding if mark else "utf-8", "replace")
+    if "\0" in text:
+        return
+    for number, line in enumerate(text.removesuffix("\n").split("\n") if text else (), 1):
+        if (timeout := seconds_left()) <= 0:
+            raise TimeoutError
+        if pattern.search(line := line.removesuffix("\r"), timeout=timeout):
+            yield number, line
+
+
+async def _candidates(folder: Path, glob: str | None, content: str | None) -> list[str]:
+    """Files whose path fits the glob, and that may hold the content. A glob with no slash applies at any depth."""
+    glob = (glob or "**").removeprefix("./")
+    try:
+        wanted = re.compile(glob_regex(glob if "/" in glob or glob == "**" else f"**/{glob}"))
+    except ValueError as error:
+        raise ToolError(f"{error}.") from error
+    names = await _ripgrep(folder, glob.rpartition("/")[2], content)
+    if names is None:
+        names = await asyncio.to_thread(_walked, folder)
+    if re.fullmatch(r"(\*\*/)?\*\*?", glob):
+        return names
+    return list(filter(wanted.fullmatch, names))
+
+
+def _walked(folder: Path) -> list[str]:
+    from turnwheel.workspace.walk import walk
+
+    start = len(str(folder).rstrip("/")) + 1
+    return [
+        entry.path[start:] for entry, ignored in walk(folder) if not ignored and entry.is_file(follow_symlinks=False)
+    ]
+
+
+async def _ripgrep(folder: Path, name_glob: str, content: str | None) -> list[str] | None:
+    """None if ripgrep is missing, or cannot do this search."""
+    if not (program := shutil.which("rg")) or (content and _DIALECT.search(content)):
+        return None
+    in_repository = any((each / ".git").exists() for each in (folder, *folder.parents))
+    arguments: Sequence[str] = [
+        *_RIPGREP_FLAGS,
+        "--glob=!.git",
+        *(() if in_repository else ("--no-require-git",)),
+        # A type, unlike --glob, does not override .gitignore.
+        *(
+            (f"--type-add=wanted:{name_glob}", "--type=wanted")
+            if re.fullmatch(r"[\w.-]*\*?[\w.-]+\*?", name_glob)
+            else ()
+        ),
+        *(
+            ("--files",)
+            if content is None
+            else (
+                "--files-with-matches",
+                "--crlf",
+                "--encoding=utf-8",
+                f"--max-filesize={MAX_FILE_BYTES}",
+                f"--regexp={content}",
+            )
+        ),
+    ]
+    pipes = {
+        "stdin": asyncio.subprocess.DEVNULL,
+        "stdout": asyncio.subprocess.PIPE,
+        "stderr": asyncio.subprocess.DEVNULL,
+    }
+    try:
+        process = await asyncio.create_subprocess_exec(program, *arguments, cwd=folder, env={}, limit=2**24, **pipes)  # type: ignore[arg-type]
+    except (OSError, ValueError):
+        return None
+    try:
+        output, _ = await process.communicate()
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            process.kill()
+    if process.returncode not in (0, 1) and not output:
+        return None
+    return os.fsdecode(output).split("\0")[:-1]

@@ -1,0 +1,193 @@
+"""Snapshots of a workspace, in a git object store of our own. The user's repository is never read or written."""
+
+import os
+import re
+import shutil
+import stat
+import subprocess
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from turnwheel.core.errors import TurnwheelError
+from turnwheel.core.text import new_id, stable_id
+from turnwheel.workspace.folder import MAX_FILE_BYTES, write_atomically
+
+MAX_FILES = 20_000
+MAX_BYTES = 256 * 2**20
+MAX_LISTING_SECONDS = 3.0
+_GIT_SECONDS = 60
+_AS_THEY_ARE = "* -text -filter -ident -working-tree-encoding\n"
+_LINK = "120000"
+
+
+class SnapshotError(TurnwheelError):
+    pass
+
+
+class Snapshot(msgspec.Struct, frozen=True):
+    root: str
+    tree: str
+    notes: str
+    """A blob with what a tree cannot hold."""
+
+
+class _Notes(msgspec.Struct):
+    left_out: list[bytes]
+    modes: list[tuple[bytes, int]]
+
+
+class Version(NamedTuple):
+    """A file's content and permissions."""
+
+    blob: str
+    mode: int
+    is_link: bool
+
+
+class Listing(NamedTuple):
+    files: dict[str, Version]
+    left_out: set[str]
+
+    def covers(self, path: str) -> bool:
+        """False for a path that was ignored or too large: its absence from `files` says nothing."""
+        return not any(str(each) in self.left_out for each in (Path(path), *Path(path).parents))
+
+
+class Snapshots:
+    """Its methods block, so call them from a thread."""
+
+    def __init__(self, home: Path, root: Path, own_files: Sequence[Path] = ()) -> None:
+        self.root = root
+        self._git_dir = home / stable_id(str(root), length=16)
+        self._own_files = tuple(map(str, (home, *own_files)))
+
+    def take(self) -> Snapshot:
+        files, notes = self._list()
+        index, shared = self._git_dir / f"index-{new_id()}", self._git_dir / "index"
+        try:
+            self._prepare()
+            if shared.exists():  # git then hashes only the files whose status has changed
+                shutil.copy2(shared, index)
+            stale = set(self._git("ls-files", "-z", index=index).split(b"\0")) - {b"", *files}
+            if stale:
+                self._git("update-index", "--force-remove", "-z", "--stdin", given=b"\0".join(stale), index=index)
+            self._git("update-index", "--add", "--remove", "-z", "--stdin", given=b"\0".join(files), index=index)
+            tree = self._git("write-tree", index=index)
+            if index.exists():
+                index.replace(shared)
+        except OSError as error:
+            raise SnapshotError(f"its snapshot could not be written ({error.strerror})") from error
+        finally:
+            index.unlink(missing_ok=True)
+        blob = self._git("hash-object", "-w", "--stdin", given=msgspec.json.encode(notes))
+        return Snapshot(str(self.root), tree.decode().strip(), blob.decode().strip())
+
+    def listing(self, snapshot: Snapshot) -> Listing:
+        notes = msgspec.json.decode(self._git("cat-file", "blob", _checked(snapshot.notes)), type=_Notes)
+        modes, files = dict(notes.modes), {}
+        for row in filter(None, self._git("ls-tree", "-rz", _checked(snapshot.tree)).split(b"\0")):
+            fields, _, path = row.partition(b"\t")
+            kind, _, blob = fields.decode().split()
+            files[os.fsdecode(path)] = Version(blob, modes.get(path, int(kind, 8) & 0o777), kind == _LINK)
+        return Listing(files, set(map(os.fsdecode, notes.left_out)))
+
+    def restore(self, path: str, version: Version | None) -> None:
+        """Put a file back, or with no version remove it, and the folders that this leaves empty."""
+        target = self.root / path
+        if Path(os.path.realpath(target.parent)) != target.parent:
+            raise SnapshotError("a link now stands in its path")
+        try:
+            if version is None:
+                target.unlink(missing_ok=True)
+                for parent in target.parents:
+                    if parent == self.root or any(parent.iterdir()):
+                        break
+                    parent.rmdir()
+                return
+            content = self._git("cat-file", "blob", version.blob)
+            if target.is_symlink() or version.is_link:
+                target.unlink(missing_ok=True)
+            elif target.is_dir():
+                target.rmdir()
+            if version.is_link:
+                target.parent.mkdir(parents=True, exist_ok=True)
+                target.symlink_to(os.fsdecode(content))
+            else:
+                write_atomically(target, content, name=path, mode=version.mode)
+        except OSError as error:
+            raise SnapshotError(str(error.strerror)) from error
+
+    def discard(self) -> None:
+        shutil.rmtree(self._git_dir, ignore_errors=True)
+
+    def _list(self) -> tuple[list[bytes], _Notes]:
+        from turnwheel.workspace.walk import walk
+
+        files: list[bytes] = []
+        notes, size, give_up = _Notes([], []), 0, time.monotonic() + MAX_LISTING_SECONDS
+        start = len(str(self.root).rstrip("/")) + 1
+        for entry, ignored in walk(self.root, _global_ignore_files()):
+            if entry.path.startswith(self._own_files):
+                continue
+            try:
+                status = entry.stat(follow_symlinks=False)
+            except OSError:
+                continue
+            path, mode = os.fsencode(entry.path[start:]), status.st_mode
+            regular = stat.S_ISREG(mode) and status.st_size <= MAX_FILE_BYTES and os.access(entry, os.R_OK)
+            if ignored or not (regular or stat.S_ISLNK(mode)):
+                notes.left_out.append(path)
+                continue
+            files.append(path)
+            size += status.st_size
+            if regular and stat.S_IMODE(mode) not in (0o644, 0o755):
+                notes.modes.append((path, stat.S_IMODE(mode)))
+            if len(files) > MAX_FILES or size > MAX_BYTES or time.monotonic() > give_up:
+                raise SnapshotError(f"it is too large (the limits are {MAX_FILES:,} files and {MAX_BYTES >> 20} MB)")
+        return files, notes
+
+    def _prepare(self) -> None:
+        """The least that git takes for a repository. Any number of processes may make it at once."""
+        if (self._git_dir / "HEAD").exists():
+            return
+        self._git_dir.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for name in ("objects", "refs", "info"):
+            (self._git_dir / name).mkdir(parents=True, exist_ok=True)
+        for name, content in (("info/attributes", _AS_THEY_ARE), ("HEAD", "ref: refs/heads/none\n")):
+            write_atomically(self._git_dir / name, content.encode(), name=name)
+
+    def _git(self, *arguments: str, given: bytes = b"", index: Path | None = None) -> bytes:
+        env = {"PATH": os.environ.get("PATH", os.defpath), "GIT_CONFIG_NOSYSTEM": "1", "GIT_CONFIG_GLOBAL": os.devnull}
+        env |= {"GIT_DIR": str(self._git_dir), "GIT_WORK_TREE": str(self.root), "GIT_INDEX_FILE": str(index or "none")}
+        command = ["git", "-c", "core.looseCompression=1", *arguments]
+        try:
+            done = subprocess.run(
+                command, input=given, cwd=self.root, env=env, capture_output=True, timeout=_GIT_SECONDS, check=False
+            )
+        except FileNotFoundError as error:
+            raise SnapshotError("git is not installed" if self.root.is_dir() else "its folder is gone") from error
+        except subprocess.TimeoutExpired as error:
+            raise SnapshotError(f"git took over {_GIT_SECONDS} s") from error
+        if done.returncode:
+            raise SnapshotError(f"git failed ({done.stderr.decode(errors='replace').strip()[:200]})")
+        return done.stdout
+
+
+def _checked(object_id: str) -> str:
+    if not re.fullmatch(r"[0-9a-f]{40}", object_id):  # it comes from a log, which may have been imported
+        raise SnapshotError("its record is damaged")
+    return object_id
+
+
+def _global_ignore_files() -> list[Path]:
+    usual = Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config", "git/ignore").expanduser()
+    if not shutil.which("git"):
+        return [usual]
+    command = ["git", "config", "--global", "--path", "core.excludesFile"]
+    env = {name: os.environ[name] for name in ("PATH", "HOME", "XDG_CONFIG_HOME") if name in os.environ}
+    named = subprocess.run(command, cwd="/", env=env, capture_output=True, check=False).stdout.strip()
+    return [Path(os.fsdecode(named)) if named else usual]

@@ -1,0 +1,43 @@
+"""A command's output between two reads, in bounded memory."""
+
+from collections import deque
+from typing import NamedTuple
+
+KEPT_BYTES = 256 * 1024  # at each end
+
+
+class Excerpt(NamedTuple):
+    text: str
+    omitted_bytes: int
+
+
+class Unread:
+    """The start and the end of a text of any length, as UTF-8."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._head = bytearray()
+        self._tail: deque[bytes] = deque()
+        self._tail_size = 0
+
+    def add(self, text: str) -> None:
+        data = text.encode()
+        self.size += len(data)
+        room = KEPT_BYTES - len(self._head)
+        self._head += data[:room]
+        if rest := data[room:]:
+            self._tail.append(rest)
+            self._tail_size += len(rest)
+        while self._tail and self._tail_size - len(self._tail[0]) >= KEPT_BYTES:
+            self._tail_size -= len(self._tail.popleft())
+
+    def excerpt(self, head_bytes: int, tail_bytes: int) -> Excerpt:
+        kept = b"".join((self._head, *self._tail))
+        if self.size == len(kept) <= head_bytes + tail_bytes:
+            return Excerpt(kept.decode(), 0)
+        if self.size > len(kept):
+            head_bytes, tail_bytes = min(head_bytes, KEPT_BYTES), min(tail_bytes, self._tail_size)
+        # A cut may fall inside a character, whose pieces are dropped.
+        head, tail = kept[:head_bytes].decode(errors="ignore"), kept[len(kept) - tail_bytes :].decode(errors="ignore")
+        omitted = self.size - len(head.encode()) - len(tail.encode())
+        return Excerpt(f"{head}\n[... {omitted:,} bytes left out ...]\n{tail}".lstrip("\n" * (not head)), omitted)

@@ -1,0 +1,77 @@
+"""Listing the files of a tree that `.gitignore` does not exclude, by the rules that ripgrep follows."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from pathspec import GitIgnoreSpec
+
+
+class _Rules(NamedTuple):
+    base: str
+    spec: GitIgnoreSpec
+
+
+class Found(NamedTuple):
+    entry: os.DirEntry[str]
+    ignored: bool
+
+
+def repository_of(folder: Path) -> Path | None:
+    return next((each for each in (folder, *folder.parents) if (each / ".git").exists()), None)
+
+
+def walk(folder: Path, more_rules: Sequence[Path] = ()) -> Iterator[Found]:
+    """Everything but folders, and the ignored folders, which are not entered. Links are not followed."""
+    repository = repository_of(folder)
+    weakest = [rules for path in more_rules for rules in _read_rules(path, str(repository or folder))]
+    inherited: list[_Rules] = []
+    for parent in reversed(folder.parents):
+        if repository is None or parent.is_relative_to(repository):
+            inherited = _rules_in(str(parent), inherited, in_repository=repository is not None)
+    pending = [(str(folder), inherited)]
+    while pending:
+        current, rules = pending.pop()
+        rules = _rules_in(current, rules, in_repository=repository is not None)
+        try:
+            with os.scandir(current) as listing:
+                entries = [entry for entry in listing if entry.name != ".git"]
+        except OSError:
+            continue
+        for entry in entries:
+            is_folder = entry.is_dir(follow_symlinks=False)
+            ignored = _is_ignored(entry.path + "/" * is_folder, [*weakest, *rules])
+            if is_folder and not ignored:
+                pending.append((entry.path, rules))
+            else:
+                yield Found(entry, ignored)
+
+
+def _rules_in(folder: str, inherited: list[_Rules], *, in_repository: bool) -> list[_Rules]:
+    if Path(folder, ".git").exists():  # another repository's rules stop at this one's root
+        inherited = [*(() if in_repository else inherited), *_read_rules(Path(folder, ".git/info/exclude"), folder)]
+    return [*inherited, *_read_rules(Path(folder, ".gitignore"), folder)]
+
+
+def _read_rules(path: Path, base: str) -> list[_Rules]:
+    try:
+        lines = path.read_text("utf-8-sig", "replace").splitlines() if path.is_file() else []
+    except OSError:
+        return []
+    return [_Rules(base.rstrip("/") + "/", GitIgnoreSpec.from_lines(filter(_is_legal, lines)))] if lines else []
+
+
+def _is_legal(line: str) -> bool:
+    try:
+        GitIgnoreSpec.from_lines([line], backend="simple")
+    except ValueError:
+        return False
+    return True
+
+
+def _is_ignored(path: str, rules: list[_Rules]) -> bool:
+    for base, spec in reversed(rules):
+        if (verdict := spec.check_file(path[len(base) :]).include) is not None:
+            return verdict
+    return False
