@@ -1,0 +1,3 @@
+from turnwheel.cli import main
+
+main()

@@ -1,0 +1,262 @@
+"""`Agent`: a definition, with the defaults put together."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict, TypeVar, Unpack
+
+import msgspec
+
+from turnwheel import prompts
+from turnwheel.core.definition import Definition, OnQuestion
+from turnwheel.core.errors import UsageError
+from turnwheel.core.events import Answer, Event, Question, Result
+from turnwheel.core.extension import Extension, Seams
+from turnwheel.core.lifetime import Lifetime, run_blocking
+from turnwheel.core.model import DEFAULT_MODEL, ModelClient, Models
+from turnwheel.core.parts import Image
+from turnwheel.core.secrets import Secrets
+from turnwheel.core.session import Prompt, Session, split_prompt
+from turnwheel.core.settings import Limits, Settings
+from turnwheel.core.store import SessionInfo, Store
+from turnwheel.core.threads import on_loop
+from turnwheel.core.tool import Tool
+from turnwheel.core.turn import Turn
+from turnwheel.extensions.budget import Budget
+from turnwheel.extensions.deadline import Deadline
+from turnwheel.extensions.permissions import Mode, Permissions, Policy
+from turnwheel.extensions.prompt_watch import PromptWatch
+from turnwheel.extensions.retries import Retries
+from turnwheel.extensions.structured import StructuredOutput
+from turnwheel.models import connect
+from turnwheel.models.config import Model
+from turnwheel.models.presets import KEY_VARIABLES
+from turnwheel.stores import open_store
+from turnwheel.tools.function import FunctionTool
+from turnwheel.tools.pager import Pager
+from turnwheel.workspace.folder import Folder
+
+if TYPE_CHECKING:
+    from turnwheel.extensions.rewind import Rewind
+    from turnwheel.tools.shell import ShellSettings
+
+S = TypeVar("S", bound=Settings)
+AnyModel = Model | ModelClient | str
+
+SMALL_OUTPUT_CHARS = 4000
+
+
+class RunOptions(TypedDict, total=False):
+    session_id: str
+    deps: Any
+    owner: str
+    images: Sequence[Image]
+    key: str
+    origin: Literal["user", "event"]
+
+
+class Agent:
+    """An immutable definition. `async with agent` holds its connections and child processes."""
+
+    def __init__(
+        self,
+        model: AnyModel,
+        *,
+        tools: Iterable[Tool | Callable[..., Any]] = (),
+        instructions: str = "",
+        store: Store | str | os.PathLike[str] | None = None,
+        limits: Limits | Mapping[str, Any] | None = None,
+        workspace: str | os.PathLike[str] | None = None,
+        builtin_tools: Collection[str] | None = None,
+        permissions: Permissions | Mode | Mapping[str, Any] | None = None,
+        shell: "ShellSettings | Mapping[str, Any] | None" = None,
+        alternates: Mapping[str, AnyModel] | None = None,
+        extensions: Iterable[Extension] = (),
+        on_question: OnQuestion | None = None,
+        output: Any = None,
+    ) -> None:
+        model = model if isinstance(model, Model | ModelClient) else Model(model)
+        is_small = isinstance(model, Model) and model.is_small
+        self.store = open_store(store)
+        self.limits = _settings(Limits, limits)
+        if is_small and self.limits.tool_output_chars == Limits().tool_output_chars:
+            self.limits = msgspec.structs.replace(self.limits, tool_output_chars=SMALL_OUTPUT_CHARS)
+        self.permissions = _settings(
+            Permissions, {"mode": permissions} if isinstance(permissions, str) else permissions
+        )
+        folder = None if workspace is None else Folder(workspace)
+        structured = None if output is None else StructuredOutput(output)
+        models = _models(model, alternates or {})
+        secrets = Secrets()
+        secrets.watch(lambda: (*(os.environ.get(name, "").strip() for name in KEY_VARIABLES), *models.keys()))
+        seams = [
+            *([Deadline(self.limits.seconds)] if self.limits.seconds else []),
+            *self._builtins(folder, builtin_tools, shell, is_small=is_small),
+            *_checked_extensions(extensions),
+            *([structured] if structured else []),
+            Policy(self.permissions),
+            Pager(from_start=folder is not None and builtin_tools is None and not is_small),
+            Retries(),
+            PromptWatch(),
+            Budget(),
+        ]
+        default_instructions = "" if folder is None else prompts.SMALL if is_small else prompts.CODING
+        self.definition = Definition(
+            models=models,
+            instructions="\n\n".join(filter(None, (default_instructions, instructions))),
+            tools=_checked_tools(tools),
+            seams=Seams(seams),
+            limits=self.limits,
+            store=self.store,
+            secrets=secrets,
+            workspace=folder,
+            on_question=on_question or (_refuse_approvals if self.permissions.unattended == "deny" else None),
+            fence=self.permissions.fence and not is_small,
+            load_output=structured.shape.load if structured else None,
+        )
+        for client in (models.default, *(models.get(name) for each in models.all() for name in each.fallback)):
+            self.definition.check_priced(client)
+        self._lifetime = Lifetime(self.definition)
+
+    def _builtins(
+        self, folder: Folder | None, names: Collection[str] | None, shell: Any, *, is_small: bool
+    ) -> list[Extension]:
+        if folder is None and not names:
+            return []
+        from turnwheel.defaults import builtin_extensions, offered_tools
+        from turnwheel.tools.shell import ShellSettings
+
+        offered = offered_tools(names, is_small=is_small, has_workspace=folder is not None)
+        settings = _settings(ShellSettings, shell)
+        return builtin_extensions(folder, offered, self.permissions, settings, self.store, is_small=is_small)
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str], **overrides: Any) -> "Agent":
+        """The agent that `turnwheel --agent FILE` would run. Keywords replace arguments of `Agent`.
+
+        The workspace is the folder of a file named `turnwheel.toml`, and otherwise the current folder.
+        """
+        from turnwheel.manifest.build import agent_from_file
+
+        return agent_from_file(Path(path), overrides)
+
+    @property
+    def model(self) -> ModelClient:
+        return self.definition.models.default
+
+    async def __aenter__(self) -> Self:
+        await self._lifetime.hold()
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self._lifetime.release()
+
+    async def aclose(self) -> None:
+        """Suspend the running turns and release everything, as the end of `async with` does."""
+        await self._lifetime.close()
+
+    async def session(
+        self,
+        id: str | None = None,
+        *,
+        deps: Any = None,
+        owner: str | None = None,
+        create: bool = True,
+    ) -> Session:
+        """Open a session, or create it. With an `owner`, other owners' sessions are not found."""
+        runtime = await self._lifetime.current()
+        return await on_loop(runtime.loop, runtime.session(id, deps=deps, owner=owner, create=create))
+
+    async def sessions(self, *, owner: str | None = None) -> list[SessionInfo]:
+        """Most recently changed first."""
+        return [info for info in await self.store.sessions() if owner in (None, info.owner)]
+
+    async def delete(self, session_id: str, *, owner: str | None = None) -> None:
+        from turnwheel.housekeeping import delete_session
+
+        await delete_session(self.store, session_id, owner)
+
+    async def rewind(
+        self, session: Session, to_turn: int | None, *, force: bool = False, dry_run: bool = False
+    ) -> "Rewind":
+        """Return conversation and files to just before a turn, counted from 1. With None, undo the last rewind."""
+        from turnwheel.housekeeping import rewind_session
+
+        return await session.between_turns(
+            lambda control: rewind_session(control, to_turn, force=force, dry_run=dry_run)
+        )
+
+    async def run(self, prompt: Prompt, **options: Unpack[RunOptions]) -> Result:
+        """Run one turn, in a new session unless `session_id` names one. Cancelling this task cancels the turn."""
+        async with self._turn(prompt, options) as turn:
+            return await turn
+
+    async def stream(self, prompt: Prompt, **options: Unpack[RunOptions]) -> AsyncIterator[Event]:
+        """Like `run`, as events. Closing the iterator early cancels the turn."""
+        async with self._turn(prompt, options) as turn:
+            async for event in turn:
+                yield event
+
+    def run_sync(self, prompt: Prompt, **options: Unpack[RunOptions]) -> Result:
+        return run_blocking(self.run(prompt, **options))
+
+    @contextlib.asynccontextmanager
+    async def _turn(self, prompt: Prompt, options: RunOptions) -> AsyncIterator[Turn]:
+        if unknown := options.keys() - RunOptions.__optional_keys__:
+            raise UsageError(f"There is no option {min(unknown)!r}. There are {', '.join(RunOptions.__annotations__)}.")
+        images = options.get("images", ())
+        split_prompt(prompt, images)  # before a session is made for it
+        async with self:
+            session = await self.session(
+                options.get("session_id"), deps=options.get("deps"), owner=options.get("owner")
+            )
+            turn = await session.send(
+                prompt, images=images, key=options.get("key"), origin=options.get("origin", "user")
+            )
+            try:
+                yield turn
+            except (asyncio.CancelledError, GeneratorExit):
+                if not turn.done:
+                    with contextlib.suppress(UsageError):  # the loop is shutting down, and has closed the agent
+                        await session.cancel("caller")
+                raise
+
+
+def _settings(kind: type[S], given: S | Mapping[str, Any] | None) -> S:
+    if isinstance(given, kind):
+        return given
+    try:
+        return msgspec.convert(given or {}, kind)
+    except msgspec.ValidationError as error:
+        raise UsageError(f"These are not valid {kind.__name__}: {error}") from error
+
+
+def _models(default: Model | ModelClient, alternates: Mapping[str, AnyModel]) -> Models:
+    if DEFAULT_MODEL in alternates:
+        raise UsageError(f"`{DEFAULT_MODEL}` is the name of the agent's own model. Give the alternate another.")
+    named = {name: connect(each) for name, each in {DEFAULT_MODEL: default, **alternates}.items()}
+    return Models(named, lambda name: connect(default.sibling(name) if isinstance(default, Model) else name))
+
+
+def _checked_tools(given: Iterable[Tool | Callable[..., Any]]) -> list[Tool]:
+    tools: dict[str, Tool] = {}
+    for each in given:
+        tool = each if isinstance(each, Tool) else FunctionTool(each)
+        if tools.setdefault(tool.spec.name, tool) is not tool:
+            raise UsageError(f"Two tools are named {tool.name}. Rename one with tool(function, name=...).")
+    return list(tools.values())
+
+
+def _checked_extensions(given: Iterable[Extension]) -> list[Extension]:
+    extensions = list(given)
+    if wrong := [each for each in extensions if not isinstance(each, Extension)]:
+        raise UsageError(f"{wrong[0]!r} is not an extension. Pass an instance of a subclass of Extension.")
+    return extensions
+
+
+async def _refuse_approvals(question: Question) -> Answer | None:
+    if question.kind != "approval":
+        return None
+    return Answer(allow=False, text=f"nobody is at hand to ask ({question.prompt})")

@@ -1,0 +1,107 @@
+"""Printing a turn's events in the chosen format."""
+
+import json
+import queue
+import shlex
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from turnwheel.cli.terminal import exactly, one_line, say, show
+from turnwheel.core import events as e
+from turnwheel.reports.jsonl import json_line
+from turnwheel.tools.conversation import format_plan
+
+_WIDTH = 110
+
+
+class Printer:
+    """Prints from a thread of its own, so that a slow reader never holds up the turn."""
+
+    def __init__(self, output_format: str, on_closed_pipe: Callable[[], object]) -> None:
+        self.pipe_closed = False
+        self._format = output_format
+        self._on_closed_pipe = on_closed_pipe
+        self._events: queue.SimpleQueue[e.Event | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._work, daemon=True)
+        self._thread.start()
+
+    def put(self, event: e.Event) -> None:
+        self._events.put(event)
+
+    def finish(self) -> None:
+        self._events.put(None)
+        self._thread.join()
+
+    def _work(self) -> None:
+        result = None
+        try:
+            for event in iter(self._events.get, None):
+                result = event if isinstance(event, e.Result) else result
+                if self._format == "stream-json":
+                    write_json(event)
+                elif self._format == "text":
+                    _print_text(event)
+                elif isinstance(event, e.Notice):
+                    say(event.message)
+            if result and self._format == "json":
+                write_json(result)
+        except OSError:
+            self.pipe_closed = True
+            self._on_closed_pipe()
+
+
+def write_json(record: object) -> None:
+    sys.stdout.buffer.write(json_line(record))
+    sys.stdout.buffer.flush()
+
+
+def _print_text(event: e.Event) -> None:
+    indent = "  " * (event.parent_call_id is not None)
+    match event:
+        case e.Message(role="assistant") if event.calls and event.text.strip():
+            say(one_line(event.text, _WIDTH))
+        case e.ToolStarted():
+            say(f"{indent}→ {one_line(f'{event.name} {_gist(event.arguments)}', _WIDTH)}")
+        case e.ToolFinished(is_error=True):
+            say(f"{indent}✗ {one_line(f'{event.name}: {event.output}', 2 * _WIDTH)}")
+        case e.ToolFinished(details={"plan": list(plan)}):
+            say(format_plan(plan))
+        case e.Retry():
+            say(f"Attempt {event.attempt} failed ({event.error.code}). Trying again in {event.delay:.1f} s.")
+        case e.CacheBreak():
+            say(f"Cache reads fell from {event.previous_tokens:,} to {event.tokens:,} tokens: {event.cause}.")
+        case e.Notice():
+            say(event.message)
+        case e.Result():
+            if event.output is not None:
+                show(json.dumps(event.output, ensure_ascii=False))
+            elif event.text:
+                show(event.text)
+            for line in closing_lines(event):
+                say(line)
+
+
+def _gist(arguments: dict[str, Any]) -> str:
+    return next((value for value in arguments.values() if isinstance(value, str)), "")
+
+
+def closing_lines(result: e.Result) -> list[str]:
+    session = shlex.quote(result.session_id)
+    lines = [result.error.message] if result.error else []
+    for question in result.questions:
+        reply = "allow|always|deny" if question.kind == "approval" else '"YOUR ANSWER"'
+        details = [f"  {name}: {value}" for name, value in question.arguments.items() if question.kind == "approval"]
+        lines += [*map(exactly, (question.prompt, *details)), f"  turnwheel answer {session} {question.id} {reply}"]
+    lines += [f"Not delivered: {returned.text}" for returned in result.undelivered]
+    lines += [
+        f"Still running until this process exits: {one_line(each.cmd, _WIDTH)}" for each in result.running_commands
+    ]
+    if result.refused_calls:
+        lines.append(f"Calls refused: {result.refused_calls}. --allow RULE or --mode lets more through.")
+    if result.outcome in ("waiting", "suspended", "failed", "budget_exhausted"):
+        lines.append(f"Go on with: turnwheel resume {session}")
+    cost = f", ${result.cost_usd:.4f}" if result.cost_usd else ""
+    steps = f"{result.steps} step{'s' * (result.steps != 1)}"
+    return [*lines, f"[{result.outcome}: {steps}, {result.usage.total_tokens:,} tokens{cost}; session {session}]"]

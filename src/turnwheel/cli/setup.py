@@ -1,0 +1,154 @@
+"""From flags, files and a session's stored settings to an agent."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+from pathlib import Path
+from typing import Any, Literal
+
+from turnwheel.agent import Agent
+from turnwheel.cli.terminal import say, show
+from turnwheel.core.errors import UsageError
+from turnwheel.core.files import read_settings_file
+from turnwheel.core.store import Store
+from turnwheel.manifest import trust
+from turnwheel.manifest.build import build_agent, with_model
+from turnwheel.manifest.layers import RESTRICTIONS, WORKSPACE_FILE, file_layers, merged, overlay
+from turnwheel.manifest.schema import Layer, Table, checked, parse_setting, read_layer
+from turnwheel.models.keys import is_secret_name
+
+
+@dataclass(frozen=True, slots=True)
+class Flags:
+    model: str | None = None
+    base_url: str | None = None
+    mode: str | None = None
+    allow: Sequence[str] = ()
+    ask: Sequence[str] = ()
+    deny: Sequence[str] = ()
+    max_steps: int | None = None
+    max_budget_usd: float | None = None
+    json_schema: str | None = None
+    agent: str | None = None
+    sets: Sequence[str] = ()
+    trust: bool = False
+    output_format: str = "text"
+    input_format: str = "text"
+    session_id: str | None = None
+    resume: str | None = None
+    latest: bool = False
+    fork_session: bool = False
+    images: Sequence[str] = ()
+    origin: Literal["user", "event"] = "user"
+
+    def over(self, weaker: Table) -> Table:
+        """These flags as the strongest layer. Rules given by flag join those that are there."""
+        named: dict[str, Table] = {
+            "model": {"name": self.model, "base_url": self.base_url},
+            "permissions": {"mode": self.mode},
+            "limits": {"steps": self.max_steps, "usd": self.max_budget_usd},
+        }
+        given = {
+            name: {key: value for key, value in table.items() if value is not None} for name, table in named.items()
+        }
+        own = reduce(overlay, [*map(parse_setting, self.sets), {name: table for name, table in given.items() if table}])
+        table = merged([weaker, checked(Layer("the command line", own)).table])
+        rules = {"allow": self.allow, "ask": self.ask, "deny": self.deny}
+        there = table.get("permissions", {})
+        added = {key: list(dict.fromkeys([*there.get(key, ()), *more])) for key, more in rules.items() if more}
+        return overlay(table, checked(Layer("the command line", {"permissions": added})).table)
+
+
+@dataclass(frozen=True, slots=True)
+class Setup:
+    """All that makes a run's agent. The session keeps it, for `resume`."""
+
+    table: Table
+    workspace: Path
+    schema: Table | None
+
+    @classmethod
+    def for_new_turn(cls, flags: Flags, stored: dict[str, Any] | None) -> "Setup":
+        workspace = Path.cwd().resolve()
+        layers = file_layers(workspace, Path(flags.agent) if flags.agent else None, trusted=flags.trust)
+        table = flags.over(merged(layer.table for layer in layers))
+        if stored and not table.get("model", {}).get("name"):  # going on with a session keeps its model
+            models = {key: value for key, value in stored["manifest"].items() if key in ("model", "alternates")}
+            table = merged([models, table])
+        table, choice = with_model(table)
+        if choice:
+            say(choice)
+        return cls(table, workspace, _read_schema(flags.json_schema))
+
+    @classmethod
+    def for_resume(cls, flags: Flags, stored: dict[str, Any] | None) -> "Setup":
+        if stored is None:
+            return cls.for_new_turn(flags, None)
+        workspace, table = Path(stored["workspace"]), stored["manifest"]
+        # Only today's restrictions are taken from the files, and those need no trust.
+        today = [layer.table for layer in file_layers(workspace, _existing(stored.get("agent")), trusted=True)]
+        restrictions = [{"permissions": _only(each.get("permissions", {}), RESTRICTIONS)} for each in today]
+        table = merged([*restrictions, _with_secret_headers(table, today)])
+        table = merged([table, *([read_layer(Path(flags.agent)).table] if flags.agent else [])])
+        return cls(flags.over(table), workspace, _read_schema(flags.json_schema) or stored["schema"])
+
+    def agent(self, store: Store) -> Agent:
+        table = overlay({"permissions": {"unattended": "deny"}}, self.table)
+        return build_agent(table, self.workspace, store=store, output=self.schema)
+
+    def stored(self, flags: Flags, earlier: dict[str, Any] | None = None) -> dict[str, Any]:
+        table = json.loads(json.dumps(self.table, default=str))
+        for model in _models(table):
+            for name, value in list(model.get("headers", {}).items()):
+                if is_secret_name(name) and "${" not in value:
+                    del model["headers"][name]
+        agent = str(Path(flags.agent).resolve()) if flags.agent else earlier and earlier.get("agent")
+        return {"manifest": table, "workspace": str(self.workspace), "schema": self.schema, "agent": agent}
+
+
+def _models(table: Table) -> list[Table]:
+    return [model for model in (table.get("model"), *table.get("alternates", {}).values()) if model]
+
+
+def _with_secret_headers(table: Table, today: Sequence[Table]) -> Table:
+    """A key written out in a header is not stored, so take it again from a file that names the same address."""
+    for model in _models(table):
+        for current in (model for each in today for model in _models(each)):
+            if "headers" in model and current.get("base_url") == model.get("base_url"):
+                secret = {name: value for name, value in current.get("headers", {}).items() if is_secret_name(name)}
+                model["headers"] = {name: value for name, value in secret.items() if "${" not in value} | model[
+                    "headers"
+                ]
+    return table
+
+
+def _only(table: Table, keys: Sequence[str]) -> Table:
+    return {key: table[key] for key in keys if key in table}
+
+
+def _existing(path: str | None) -> Path | None:
+    return Path(path) if path and Path(path).exists() else None
+
+
+def _read_schema(path: str | None) -> Table | None:
+    if path is None:
+        return None
+    try:
+        schema = json.loads(read_settings_file(path))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid JSON: {error}.") from error
+    if not isinstance(schema, dict):
+        raise UsageError(f'{path} is not a JSON Schema, which is an object such as {{"type": "object"}}.')
+    return schema
+
+
+def trust_workspace() -> None:
+    workspace = Path.cwd().resolve()
+    if not (workspace / WORKSPACE_FILE).exists():
+        show(f"There is no {WORKSPACE_FILE} here, so there is nothing to trust.")
+        return
+    *weaker, layer = file_layers(workspace, trusted=True)
+    trust.grant(workspace, layer)
+    keys = ", ".join(trust.powers(layer.table, merged(each.table for each in weaker)))
+    show(f"Trusted {layer.source} until it changes." + (f" It sets {keys}." if keys else ""))

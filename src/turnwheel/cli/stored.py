@@ -1,0 +1,151 @@
+"""Commands that act on stored sessions, and need no model."""
+
+import contextlib
+import os
+import shlex
+import sys
+import time
+from collections.abc import AsyncIterator
+
+from turnwheel.cli.terminal import one_line, say, show
+from turnwheel.core.control import Control
+from turnwheel.core.errors import UsageError
+from turnwheel.core.events import Answer, ModelSwitched
+from turnwheel.core.inbox import Decision, Input
+from turnwheel.core.log import Log
+from turnwheel.core.secrets import Secrets
+from turnwheel.core.session import split_prompt
+from turnwheel.core.store import SessionInfo, Store
+from turnwheel.manifest.home import store_path
+from turnwheel.models.presets import KEY_VARIABLES
+from turnwheel.reports.jsonl import export_session, import_session, json_line
+from turnwheel.stores import open_store
+
+
+@contextlib.asynccontextmanager
+async def _store() -> AsyncIterator[Store]:
+    store = open_store(store_path())
+    try:
+        yield store
+    finally:
+        await store.close()
+
+
+@contextlib.asynccontextmanager
+async def _control(session_id: str) -> AsyncIterator[Control]:
+    secrets = Secrets()
+    secrets.watch(lambda: map(os.environ.get, KEY_VARIABLES))
+    async with _store() as store:
+        control = Control(Log(store, session_id, secrets))
+        await control.log.refresh()
+        yield control
+
+
+async def answer(session_id: str, question_id: str, words: str, reason: str) -> None:
+    async with _control(session_id) as control:
+        if (await control.question(question_id)).kind == "question":
+            response = Answer(text=words)
+        elif words in ("allow", "always", "deny"):
+            response = Answer(allow=words != "deny", always=words == "always", text=reason)
+        else:
+            raise UsageError(f"An approval is answered with allow, always or deny, not {words!r}.")
+        await control.answer(question_id, response)
+        if control.log.state.activity != "running":
+            say(f"Stored. Go on with: turnwheel resume {shlex.quote(session_id)}")
+
+
+async def steer(session_id: str, text: str) -> None:
+    split_prompt(text)
+    async with _control(session_id) as control:
+        if control.log.state.activity == "idle":
+            raise UsageError(
+                f"No turn is running. Start one with: turnwheel run --resume {shlex.quote(session_id)} ..."
+            )
+        await control.post(Input(text, "steer"))
+        if control.log.state.activity != "running" or await control.interrupted():
+            say(f"Stored. The model will get it after: turnwheel resume {shlex.quote(session_id)}")
+
+
+async def cancel(session_id: str) -> None:
+    async with _control(session_id) as control:
+        result = await control.stop("cancelled", "user")
+    say(f"The turn ended as {result.outcome}." if result else "No turn was running.")
+    for returned in result.undelivered if result else ():
+        say(f"Not delivered: {returned.text}")
+
+
+async def switch(session_id: str, model: str | None, max_output_tokens: int | None) -> None:
+    from turnwheel.cli.setup import Flags, Setup
+
+    async with _control(session_id) as control:
+        store, switched = control.log.store, ModelSwitched("user", model, max_output_tokens)
+        Setup.for_resume(Flags(), await store.settings(session_id)).agent(store).definition.check_switch(switched)
+        await control.post(Decision(switched))
+
+
+async def list_sessions(*, as_json: bool) -> None:
+    async with _store() as store:
+        infos = await store.sessions()
+    if as_json:
+        sys.stdout.buffer.write(json_line(infos))
+    elif not infos:
+        say("There are no sessions yet. `turnwheel run PROMPT` starts one.")
+    else:
+        rows = [("ID", "STATE", "AGE", "TURNS", "COST", "TITLE"), *map(_row, infos)]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        show("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows))
+
+
+def _row(info: SessionInfo) -> tuple[str, ...]:
+    seconds = max(0, time.time() - info.updated_at)
+    size, unit = next((pair for pair in ((86400, "d"), (3600, "h"), (60, "m")) if seconds >= pair[0]), (1, "s"))
+    title = one_line(info.title, 60) + (f" [{one_line(info.branch, 30)}, from {info.parent}]" if info.branch else "")
+    cost = "-" if info.cost_usd is None else f"${info.cost_usd:.4f}"
+    return (
+        info.id,
+        "interrupted" if info.interrupted else info.state,
+        f"{seconds // size:.0f}{unit}",
+        str(info.turns),
+        cost,
+        title,
+    )
+
+
+async def delete(session_id: str) -> None:
+    from turnwheel.housekeeping import delete_session
+
+    async with _store() as store:
+        await delete_session(store, session_id)
+
+
+async def rewind(session_id: str, to_turn: int | None, *, dry_run: bool, force: bool) -> int:
+    from turnwheel.housekeeping import rewind_session
+
+    async with _control(session_id) as control:
+        report = await rewind_session(control, to_turn, force=force, dry_run=dry_run)
+    for verb, paths in (("restore", report.restored), ("remove", report.removed), ("keep", report.kept)):
+        for path in paths:
+            show(f"{verb:8}{path}" + "  (edited since; --force overwrites it)" * (verb == "keep"))
+    for problem in report.problems:
+        say(problem)
+    turns = f"{report.turns} turn{'s' * (report.turns != 1)}"
+    if dry_run:
+        show(f"The conversation would have {turns}. Nothing was changed.")
+    else:
+        show(f"The conversation now has {turns}. To take this back: turnwheel rewind {shlex.quote(session_id)} --undo")
+    return int(bool(report.problems))
+
+
+async def export(session_id: str) -> None:
+    async with _store() as store:
+        async for line in export_session(store, session_id):
+            sys.stdout.buffer.write(line)
+    sys.stdout.buffer.flush()
+
+
+async def import_(data: bytes, name: str) -> None:
+    async with _store() as store:
+        report = await import_session(store, data, name)
+    for problem in report.problems:
+        say(f"{name}: {problem}.")
+    show(report.session_id)

@@ -1,0 +1,34 @@
+"""Writing to a terminal, where text from a model or a tool must stay text."""
+
+import contextlib
+import re
+import sys
+
+_SEQUENCE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|[\]PX^_][^\x07\x1b\n]*(?:\x07|\x1b\\))")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Without escape sequences, control characters, or marks that reorder what is shown."""
+    return _CONTROL.sub("", _SEQUENCE.sub("", text))
+
+
+def exactly(text: str) -> str:
+    """For what the user is asked to approve: nothing is dropped, and what cannot be shown is spelled out."""
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def one_line(text: str, width: int) -> str:
+    line = " ".join(printable(text[: 8 * width]).split())
+    return line if len(line) <= width else line[: width - 1] + "…"
+
+
+def say(text: str) -> None:
+    """Progress and errors go to standard error, and are not worth failing over."""
+    with contextlib.suppress(OSError):
+        print(printable(text), file=sys.stderr, flush=True)
+
+
+def show(text: str) -> None:
+    sys.stdout.buffer.write(printable(text).encode(sys.stdout.encoding, "replace") + b"\n")
+    sys.stdout.buffer.flush()

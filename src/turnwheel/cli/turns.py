@@ -1,0 +1,204 @@
+"""`run` and `resume`: one turn, with signals and standard input as its controls."""
+
+import asyncio
+import json
+import os
+import signal
+import sys
+import threading
+from collections.abc import Awaitable, Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from turnwheel.cli.output import Printer
+from turnwheel.cli.setup import Flags, Setup
+from turnwheel.cli.terminal import say
+from turnwheel.core.errors import SessionBusyError, SessionNotFoundError, TurnwheelError, UsageError
+from turnwheel.core.events import Outcome, Result
+from turnwheel.core.files import decode_text
+from turnwheel.core.parts import Image
+from turnwheel.core.session import MAX_PROMPT_CHARS, Session, split_prompt
+from turnwheel.core.store import SessionInfo, Store
+from turnwheel.core.turn import Turn
+from turnwheel.manifest.home import store_path
+from turnwheel.stores import open_store
+
+EXIT_STATUS: dict[Outcome, int] = {
+    "completed": 0,
+    "failed": 1,
+    "no_answer": 1,
+    "max_steps": 3,
+    "budget_exhausted": 3,
+    "deadline": 3,
+    "stalled": 3,
+    "waiting": 4,
+    "cancelled": 130,
+    "suspended": 143,
+}
+
+
+async def run(prompt: str, flags: Flags) -> int:
+    text = _read_prompt(flags) if prompt == "-" else prompt
+    images = [Image.from_file(path) for path in flags.images]
+    split_prompt(text, images)
+    store = open_store(store_path())
+    earlier = await _earlier_session(store, flags)
+    if earlier and not flags.fork_session:
+        _require_free(earlier)
+    setup = Setup.for_new_turn(flags, await store.settings(earlier.id) if earlier else None)
+    agent = setup.agent(store)
+    agent.model.check()
+    async with agent:
+        session = await agent.session(earlier.id if earlier else flags.session_id)
+        if flags.fork_session:
+            session = await session.fork()
+        await store.save_settings(session.id, setup.stored(flags))
+        return await _attend(session, flags, partial(session.send, text, images=images, origin=flags.origin))
+
+
+async def resume(session_id: str, flags: Flags) -> int:
+    store = open_store(store_path())
+    _require_free(await _existing(store, session_id))
+    stored = await store.settings(session_id)
+    setup = Setup.for_resume(flags, stored)
+    async with setup.agent(store) as agent:
+        session = await agent.session(session_id, create=False)
+        await store.save_settings(session_id, setup.stored(flags, stored))
+        if flags.model and session.model_name != "default":
+            await session.switch_model("default")
+        redefine = bool(flags.sets or flags.agent or flags.json_schema or flags.model)
+        return await _attend(session, flags, partial(session.resume, redefine=redefine))
+
+
+def _read_prompt(flags: Flags) -> str:
+    if flags.input_format == "stream-json":
+        raise UsageError("Standard input cannot hold both the prompt and stream-json. Give the prompt as an argument.")
+    data = sys.stdin.buffer.read(4 * MAX_PROMPT_CHARS + 1)
+    try:
+        return decode_text(data)
+    except ValueError:  # a log or a diff with stray bytes in it is still worth reading
+        return data.decode(errors="replace")
+
+
+async def _earlier_session(store: Store, flags: Flags) -> SessionInfo | None:
+    if sum(map(bool, (flags.session_id, flags.resume, flags.latest))) > 1:
+        raise UsageError("Choose one of --session-id, --resume and --continue.")
+    if flags.resume is not None:
+        return await _existing(store, flags.resume)
+    if flags.latest:
+        here = str(Path.cwd().resolve())
+        if latest := next((info for info in await store.sessions() if info.workspace == here), None):
+            return latest
+        raise UsageError("This folder has no session to continue. Leave out --continue to start one.")
+    info = await store.info(flags.session_id) if flags.session_id else None
+    if flags.fork_session and info is None:
+        raise UsageError("--fork-session needs a session to copy. Name one with --resume ID or --continue.")
+    return info
+
+
+async def _existing(store: Store, session_id: str) -> SessionInfo:
+    if info := await store.info(session_id):
+        return info
+    raise SessionNotFoundError(session_id)
+
+
+def _require_free(info: SessionInfo) -> None:
+    """The session would refuse too, but only after this run had replaced its owner's settings."""
+    if info.state == "running" and not info.interrupted:
+        raise SessionBusyError(info.id)
+
+
+async def _attend(session: Session, flags: Flags, begin: Callable[[], Awaitable[Turn]]) -> int:
+    """Print the turn, and any that a late steer starts after it."""
+    controls = _Controls(session)
+    printer = Printer(flags.output_format, partial(controls.post, partial(session.suspend, "closed pipe")))
+    controls.handle_signals()
+    try:
+        turn: Turn | None = await begin()
+        obeying = asyncio.create_task(controls.obey())
+        if flags.input_format == "stream-json":
+            threading.Thread(target=controls.read_input, daemon=True).start()
+        while turn:
+            async for event in turn:
+                printer.put(event)
+            result = await turn
+            turn = turn.following() or await controls.late_turn(result)
+        obeying.cancel()
+    finally:
+        await asyncio.to_thread(printer.finish)
+    return 141 if printer.pipe_closed else EXIT_STATUS[result.outcome]
+
+
+class _Controls:
+    """Signals and lines of standard input, carried out in the order that they came."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._loop = asyncio.get_running_loop()
+        self._orders: asyncio.Queue[Callable[[], Awaitable[object]]] = asyncio.Queue()
+        self._steered: Turn | None = None
+        self._signalled = False
+
+    def post(self, order: Callable[[], Awaitable[object]]) -> None:
+        if not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(self._orders.put_nowait, order)
+
+    async def obey(self) -> None:
+        while True:
+            order = await self._orders.get()
+            try:
+                await order()
+            except TurnwheelError as error:
+                say(f"turnwheel: {error}")
+            finally:
+                self._orders.task_done()
+
+    async def late_turn(self, result: Result) -> Turn | None:
+        """A turn started by a steer that came just as the last one ended."""
+        await self._orders.join()
+        steered, self._steered = self._steered, None
+        return steered if steered and steered.id != result.turn_id and not result.undelivered else None
+
+    def handle_signals(self) -> None:
+        # Not the event loop's handlers: a second Ctrl-C must work even if the loop is stuck.
+        def handle(number: int, _: object) -> None:
+            if self._signalled and number == signal.SIGINT:
+                os._exit(130)
+            self._signalled = True
+            stop = self._session.cancel if number == signal.SIGINT else self._session.suspend
+            self.post(partial(self._stop, stop, signal.Signals(number).name))
+
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup means it
+                signal.signal(number, handle)
+
+    async def _stop(self, stop: Callable[[str], Awaitable[Result | None]], cause: str) -> None:
+        self._signalled = True
+        await stop(cause)
+
+    async def _steer(self, text: str) -> None:
+        if self._signalled:
+            say(f"Not delivered: {text}")
+        else:
+            self._steered = await self._session.send(text, when="steer")
+
+    def read_input(self) -> None:
+        # Not sys.stdin, whose lock a daemon thread must not hold as the interpreter exits.
+        with open(0, "rb", closefd=False) as lines:
+            for line in filter(bytes.strip, lines):
+                try:
+                    self.post(self._order(json.loads(line)))
+                except (ValueError, RecursionError):
+                    say(f"turnwheel: ignored a line that is not a steer, cancel or switch: {line.strip()[:80]!r}")
+
+    def _order(self, line: Any) -> Callable[[], Awaitable[object]]:
+        match line:
+            case {"type": "steer", "text": str(text)}:
+                return partial(self._steer, text)
+            case {"type": "cancel"}:
+                return partial(self._stop, self._session.cancel, "user")
+            case {"type": "switch"}:
+                cap = line.get("max_output_tokens")
+                return partial(self._session.switch_model, line.get("model"), max_output_tokens=cap)
+        raise ValueError(line)

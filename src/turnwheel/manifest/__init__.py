@@ -1,0 +1,1 @@
+"""From `turnwheel.toml`, and the other layers of settings, to an agent."""

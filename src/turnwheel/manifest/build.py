@@ -1,0 +1,62 @@
+"""Making the agent that merged settings describe."""
+
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from turnwheel.agent import Agent
+from turnwheel.core.errors import UsageError
+from turnwheel.manifest.home import store_path
+from turnwheel.manifest.layers import WORKSPACE_FILE, file_layers, merged
+from turnwheel.manifest.schema import Manifest, Table
+from turnwheel.models.config import model_with_key
+from turnwheel.models.presets import PRESETS
+
+
+def with_model(table: Table) -> tuple[Table, str | None]:
+    """Settings that name a model, and a sentence for the user if it had to be chosen for them."""
+    if table.get("model", {}).get("name"):
+        return table, None
+    if "base_url" in table.get("model", {}):
+        raise UsageError("`base_url` is set, but no model is named. Add --model openai-chat:NAME, or another provider.")
+    if chosen := model_with_key():
+        name, variable = chosen
+        return table | {"model": table.get("model", {}) | {"name": name}}, f"Using {name}, since {variable} is set."
+    variables = ", ".join(preset.key_variables[0] for preset in PRESETS.values() if preset.default_model)
+    raise UsageError(
+        "No model is named, and no provider's key is set. Choose one:\n"
+        "  --model local                                a small model on this CPU, with no key (a 700 MB download)\n"
+        "  --model ollama:NAME                          a model that Ollama serves\n"
+        "  --model openai-chat:NAME --base-url URL      any compatible server\n"
+        f"  or set one of {variables}"
+    )
+
+
+def build_agent(table: Table, workspace: Path, /, **overrides: Any) -> Agent:
+    try:
+        manifest = msgspec.convert(table, Manifest)
+    except msgspec.ValidationError as error:
+        raise UsageError(f"The settings do not add up: {error}") from error
+    arguments: dict[str, Any] = {
+        "model": manifest.model,
+        "alternates": manifest.alternates,
+        "instructions": manifest.instructions,
+        "builtin_tools": manifest.tools,
+        "limits": manifest.limits,
+        "permissions": manifest.permissions,
+        "shell": manifest.shell,
+        "workspace": workspace,
+        "store": store_path(),
+    }
+    return Agent(**arguments | overrides)
+
+
+def agent_from_file(path: Path, overrides: dict[str, Any]) -> Agent:
+    workspace = Path(overrides.get("workspace") or (path.parent if path.name == WORKSPACE_FILE else ".")).resolve()
+    table = merged(layer.table for layer in file_layers(workspace, path))
+    if "model" in overrides:
+        table.pop("model", None)
+    else:
+        table, _ = with_model(table)
+    return build_agent(table, workspace, **overrides)

@@ -1,0 +1,61 @@
+"""Stacking the layers of settings, weakest first."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from turnwheel.manifest import trust
+from turnwheel.manifest.home import home
+from turnwheel.manifest.schema import Layer, Table, read_layer
+from turnwheel.models.config import ENDPOINT_KEYS
+
+WORKSPACE_FILE = "turnwheel.toml"
+RESTRICTIONS = ("deny", "read_only")
+"""Lists under `[permissions]` that add up across layers."""
+
+
+def file_layers(workspace: Path, agent_file: Path | None = None, *, trusted: bool = False) -> list[Layer]:
+    """The user's own file, the workspace's and the one named. Raises UsageError if the workspace's needs trust."""
+    own, local = home() / "config.toml", workspace / WORKSPACE_FILE
+    layers = [read_layer(own)] if own.exists() else []
+    if local.exists() and not (agent_file and agent_file.resolve() == local.resolve()):
+        layer = read_layer(local)
+        if not trusted:
+            trust.require(workspace, layer, merged(each.table for each in layers))
+        layers.append(layer)
+    return [*layers, *([read_layer(agent_file)] if agent_file else [])]
+
+
+def merged(tables: Iterable[Table]) -> Table:
+    result: Table = {}
+    for table in tables:
+        weaker = result
+        if "model" in weaker:
+            weaker = weaker | {"model": _inherited(weaker["model"], table.get("model", {}))}
+        if "alternates" in weaker:
+            stronger = table.get("alternates", {})
+            kept = {name: _inherited(model, stronger.get(name, {})) for name, model in weaker["alternates"].items()}
+            weaker = weaker | {"alternates": kept}
+        result = overlay(weaker, table)
+        for key in RESTRICTIONS:
+            rules: Sequence[str] = [
+                rule for each in (weaker, table) for rule in each.get("permissions", {}).get(key, ())
+            ]
+            if rules:
+                result["permissions"] = result["permissions"] | {key: list(dict.fromkeys(rules))}
+    return result
+
+
+def overlay(weaker: Table, stronger: Table) -> Table:
+    both = {key for key in weaker if isinstance(weaker[key], dict) and isinstance(stronger.get(key), dict)}
+    return weaker | {key: overlay(weaker[key], value) if key in both else value for key, value in stronger.items()}
+
+
+def _inherited(weaker: Table, stronger: Table) -> Table:
+    """One provider's address must not get another's key, nor one model another's price."""
+    old, new = weaker.get("name"), stronger.get("name")
+    if not old or not new or old == new:
+        return weaker
+    dropped = {"price", "context_window", "max_input_tokens", "small"}
+    if old.partition(":")[0] != new.partition(":")[0]:
+        dropped |= {*ENDPOINT_KEYS, "extra_body", "continuation", "thinking"}
+    return {key: value for key, value in weaker.items() if key not in dropped}

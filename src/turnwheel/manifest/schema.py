@@ -1,0 +1,138 @@
+"""The keys of a manifest, and checking one layer of them."""
+
+import difflib
+import re
+import tomllib
+import typing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from turnwheel.core.errors import UsageError
+from turnwheel.core.files import read_settings_file
+from turnwheel.core.settings import Limits, Settings
+from turnwheel.extensions.permissions import Permissions
+from turnwheel.models.config import Model
+from turnwheel.tools.shell import ShellSettings
+
+Table = dict[str, Any]
+
+
+class Manifest(Settings, frozen=True, kw_only=True):
+    name: str | None = None
+    version: str | None = None
+    instructions: str = ""
+    tools: list[str] | None = None
+    model: Model | None = None
+    alternates: dict[str, Model] = {}
+    limits: Limits = Limits()
+    permissions: Permissions = Permissions()
+    shell: ShellSettings = ShellSettings()
+
+
+@dataclass(frozen=True, slots=True)
+class Layer:
+    """Settings from one place."""
+
+    source: str
+    table: Table
+    text: str = ""
+
+    def fault(self, path: tuple[str, ...], problem: str) -> UsageError:
+        line = _line_of(self.text, path)
+        return UsageError(f"{self.source}{f', line {line}' if line else ''}: {problem}")
+
+
+def read_layer(path: Path) -> Layer:
+    text = read_settings_file(path)
+    try:
+        return checked(Layer(str(path), tomllib.loads(text), text))
+    except tomllib.TOMLDecodeError as error:
+        hint = " Use straight quotes." if re.search("[“”‘’]", text) else ""  # noqa: RUF001
+        raise UsageError(f"{path} is not valid TOML: {error}.{hint}") from error
+    except RecursionError as error:
+        raise UsageError(f"{path} is nested too deeply.") from error
+
+
+def parse_setting(setting: str) -> Table:
+    """`--set KEY=VALUE`. A value that is not TOML, and does not look meant to be, is taken as text."""
+    key, equals, value = setting.partition("=")
+    if not equals or not key.strip():
+        raise UsageError(f"--set takes KEY=VALUE, such as limits.steps=50, not {setting!r}.")
+    try:
+        return tomllib.loads(f"{key} = {value}")
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        if value.lstrip().startswith(("[", "{", '"', "'")):
+            raise UsageError(f"--set {key}: the value is not valid TOML: {error}.") from error
+    table: Any = value
+    for name in reversed(key.strip().split(".")):
+        table = {name: table}
+    return dict(table)
+
+
+def checked(layer: Layer) -> Layer:
+    _check(layer, layer.table, Manifest, ())
+    return layer
+
+
+def _check(layer: Layer, value: Any, kind: Any, path: tuple[str, ...]) -> None:
+    key, options = ".".join(path), (kind, *typing.get_args(kind))
+    struct = next((each for each in options if isinstance(each, type) and issubclass(each, Settings)), None)
+    if struct and typing.get_origin(kind) in (dict, list) and isinstance(value, typing.get_origin(kind)):
+        for name, item in (
+            value.items() if isinstance(value, dict) else ((str(n), item) for n, item in enumerate(value))
+        ):
+            _check(layer, item, struct, (*path, name))
+        return
+    if struct and isinstance(value, dict) and typing.get_origin(kind) is not list:
+        _check_keys(layer, value, struct, path)
+        if struct is Manifest:
+            return
+        if struct is Model:  # another layer may name it
+            value = {"name": "openai:any"} | value
+    try:
+        msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        problem = re.sub(r" - at `\$.*`$| \| null", "", str(error)).replace("`object`", "a table").rstrip(".")
+        choices = (
+            f" Use one of {', '.join(map(str, options[1:]))}." if typing.get_origin(kind) is typing.Literal else ""
+        )
+        raise layer.fault(path, f"`{key}`: {problem}.{choices}") from error
+
+
+def _check_keys(layer: Layer, table: Table, struct: type[Settings], path: tuple[str, ...]) -> None:
+    fields = {field.encode_name: field.type for field in msgspec.structs.fields(struct)}
+    for name, value in table.items():
+        where = (*path, name)
+        if name == "api_key":
+            raise layer.fault(where, "a manifest may not hold a key. Name it with `api_key_env` or `api_key_file`.")
+        if name not in fields:
+            raise layer.fault(
+                where, f"unknown key `{'.'.join(where)}`. The nearest valid one is `{_nearest(where, fields)}`."
+            )
+        _check(layer, value, fields[name], where)
+
+
+def _nearest(path: tuple[str, ...], siblings: Table) -> str:
+    """The right name in the wrong table is nearer than any other name in this one."""
+    name = path[-1]
+    if not difflib.get_close_matches(name, siblings, 1, 0.8):
+        if name in Manifest.__struct_fields__:
+            return name
+        for field in msgspec.structs.fields(Manifest):
+            kinds = (field.type, *(typing.get_args(field.type) if field.name == "model" else ()))
+            if any(name in getattr(kind, "__struct_fields__", ()) for kind in kinds):
+                return f"{field.name}.{name}"
+    return ".".join((*path[:-1], difflib.get_close_matches(name.lower(), siblings, 1, 0)[0]))
+
+
+def _line_of(text: str, path: tuple[str, ...]) -> int | None:
+    """TOML's parser keeps no positions, so look for each name of the path in turn."""
+    position = None
+    for name in path:
+        pattern = re.compile(rf"^[^#\n]*?(?<![\w-])[\"']?{re.escape(name)}[\"']?\s*[=.\]]", re.MULTILINE)
+        if match := pattern.search(text, position or 0):
+            position = match.start()
+    return None if position is None else text.count("\n", 0, position) + 1

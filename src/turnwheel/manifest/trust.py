@@ -1,0 +1,61 @@
+"""Workspace trust: a cloned repository's own settings can narrow what an agent does, but not widen it."""
+
+import hashlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+
+from turnwheel.core.errors import UsageError
+from turnwheel.core.text import stable_id
+from turnwheel.extensions.permissions import MODES, Permissions
+from turnwheel.manifest.home import home
+from turnwheel.manifest.schema import Layer, Table
+from turnwheel.models.config import ENDPOINT_KEYS
+from turnwheel.workspace.folder import write_atomically
+
+
+def powers(table: Table, weaker: Table) -> Iterator[str]:
+    """The keys that would run a program, widen permissions or redirect a key."""
+    models = {"model": table.get("model", {})} | {f"alternates.{k}": v for k, v in table.get("alternates", {}).items()}
+    for name, model in models.items():
+        yield from (f"{name}.{key}" for key in (*ENDPOINT_KEYS, "extra_body", "small") if model.get(key))
+        if model.get("name", "").startswith("local:"):  # it would download a file, and hand it to native code
+            yield f"{name}.name"
+    asked, granted = table.get("permissions", {}), weaker.get("permissions", {})
+    yield from (f"permissions.{key}" for key in ("allow", "network") if asked.get(key))
+    if MODES.index(asked.get("mode", MODES[0])) > MODES.index(granted.get("mode", Permissions().mode)):
+        yield "permissions.mode"
+    if asked.get("fence") is False:
+        yield "permissions.fence"
+    if "ask" in asked and set(granted.get("ask", ())) - set(asked["ask"]):
+        yield "permissions.ask"
+    if "tools" in table and "tools" in weaker and set(table["tools"]) - set(weaker["tools"]):
+        yield "tools"
+    own_limits = weaker.get("limits", {})
+    yield from (f"limits.{key}" for key, value in table.get("limits", {}).items() if value > own_limits.get(key, value))
+    if any(key.endswith("usd") for key in own_limits):
+        yield from (f"{name}.price" for name, model in models.items() if "price" in model)
+
+
+def require(workspace: Path, layer: Layer, weaker: Table) -> None:
+    record = _record(workspace)
+    if (keys := list(powers(layer.table, weaker))) and not (record.exists() and record.read_text() == _digest(layer)):
+        state = "has changed since it was trusted" if record.exists() else "is not trusted"
+        raise UsageError(
+            f"{layer.source} {state}, and it sets {', '.join(keys)}. "
+            "Read it, then run `turnwheel trust` there, or pass --trust for this run only."
+        )
+
+
+def grant(workspace: Path, layer: Layer) -> None:
+    home().mkdir(mode=0o700, parents=True, exist_ok=True)
+    write_atomically(_record(workspace), _digest(layer).encode(), name="the record of trust", mode=0o600)
+
+
+def _record(workspace: Path) -> Path:
+    return home() / "trusted" / stable_id(str(workspace), length=24)
+
+
+def _digest(layer: Layer) -> str:
+    return hashlib.sha256(msgspec.json.encode(layer.table, order="sorted")).hexdigest()
