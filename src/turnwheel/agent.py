@@ -89,8 +89,6 @@ class Agent:
         folder = None if workspace is None else Folder(workspace)
         structured = None if output is None else StructuredOutput(output)
         models = _models(model, alternates or {})
-        secrets = Secrets()
-        secrets.watch(lambda: (*(os.environ.get(name, "").strip() for name in KEY_VARIABLES), *models.keys()))
         seams = [
             *([Deadline(self.limits.seconds)] if self.limits.seconds else []),
             *self._builtins(folder, builtin_tools, shell, is_small=is_small),
@@ -110,7 +108,7 @@ class Agent:
             seams=Seams(seams),
             limits=self.limits,
             store=self.store,
-            secrets=secrets,
+            secrets=Secrets(KEY_VARIABLES, models.keys),
             workspace=folder,
             on_question=on_question or (_refuse_approvals if self.permissions.unattended == "deny" else None),
             fence=self.permissions.fence and not is_small,

@@ -1,7 +1,6 @@
 """Commands that act on stored sessions, and need no model."""
 
 import contextlib
-import os
 import shlex
 import sys
 import time
@@ -33,10 +32,8 @@ async def _store() -> AsyncIterator[Store]:
 
 @contextlib.asynccontextmanager
 async def _control(session_id: str) -> AsyncIterator[Control]:
-    secrets = Secrets()
-    secrets.watch(lambda: map(os.environ.get, KEY_VARIABLES))
     async with _store() as store:
-        control = Control(Log(store, session_id, secrets))
+        control = Control(Log(store, session_id, Secrets(KEY_VARIABLES)))
         await control.log.refresh()
         yield control
 

@@ -5,7 +5,6 @@ import itertools
 import threading
 from collections import Counter
 from collections.abc import Awaitable, Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -104,7 +103,7 @@ def _returned_late(turn: TurnContext, ending: Ending, call: Call, output: Output
     """A tool that returns after the cancel signal may have stopped halfway, so its output is not a plain result."""
     returned = fenced(output.text, call.name if turn.agent.fence else None)
     text = interrupted_while_running(ending) + (f" It returned:\n{returned}" if output.text else "")
-    return replace(output, text=text, is_error=True)
+    return msgspec.structs.replace(output, text=text, is_error=True)
 
 
 async def _finish(

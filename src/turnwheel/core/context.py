@@ -186,13 +186,13 @@ class TurnContext:
 
     async def take_mail(self, *, steers: bool = False) -> bool:
         """Obey a request to stop, and move decisions and perhaps steers into the log. True if a steer is left."""
-        async with self._taking_mail:
-            self._mail.clear()
+        self._mail.clear()
+        if not (await self.log.store.inbox(self.session_id) or self.stopping):
+            return False
+        async with self._taking_mail:  # parallel calls must not both take the same mail
             inbox = await self.read_inbox()
             if self.stopping:
                 raise EndTurn(self.stopping)
-            if not inbox:
-                return False
             waiting = [mail for mail in inbox if isinstance(mail, Input) and mail.when == "steer"]
             taken = [*(mail for mail in inbox if isinstance(mail, Decision)), *(waiting if steers else ())]
             if taken:

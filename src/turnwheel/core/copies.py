@@ -9,9 +9,10 @@ from turnwheel.core.ending import Ending, close_calls, result_of
 from turnwheel.core.errors import UsageError
 from turnwheel.core.log import summarize
 from turnwheel.core.parts import Image
-from turnwheel.core.state import State, apply
+from turnwheel.core.state import State
 from turnwheel.core.store import SessionInfo, Store
 from turnwheel.core.text import new_id
+from turnwheel.core.transitions import apply
 
 
 class Copy:

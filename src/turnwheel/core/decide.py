@@ -1,6 +1,6 @@
 """What a turn does next. Pure: the same log always gives the same action, in any process."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from turnwheel.core.ending import Ending
 from turnwheel.core.parts import ToolCall
@@ -10,18 +10,15 @@ from turnwheel.core.text import shorten
 STALL_STEPS = 5
 
 
-@dataclass(frozen=True, slots=True)
-class AskModel:
+class AskModel(Struct, frozen=True):
     text_only: bool
 
 
-@dataclass(frozen=True, slots=True)
-class RunCalls:
+class RunCalls(Struct, frozen=True):
     calls: list[ToolCall]
 
 
-@dataclass(frozen=True, slots=True)
-class Review:
+class Review(Struct, frozen=True):
     """The model has stopped. The turn completes unless something reopens it."""
 
 
@@ -30,7 +27,7 @@ def decide(turn: TurnState, max_steps: int) -> AskModel | RunCalls | Review | En
         return Ending.because("max_steps", "max_steps", f"The turn reached its limit of {max_steps} steps.")
     if calls := [state.call for state in turn.open_calls if state.parent_id is None]:
         return RunCalls(calls)
-    if turn.step and not any(message.input_id for message in turn.unanswered):
+    if turn.step and not turn.has_new_input:
         ways, count = turn.step.failures()
         if count >= STALL_STEPS:
             reason = f"{count} steps in a row failed the same way. {shorten(min(ways), 300)}"

@@ -12,7 +12,8 @@ from turnwheel.core.requests import take_step
 async def drive(turn: TurnContext) -> Ending:
     progress, max_steps = turn.progress, turn.limits.steps
     while True:
-        await asyncio.sleep(0)  # a model and tools that never wait must not starve other sessions, or a cancel
+        if progress.steps % 16 == 15:  # a model and tools that never wait must not starve other sessions
+            await asyncio.sleep(0)
         await turn.take_mail(steers=not progress.open_calls and progress.steps < max_steps)
         match decide(progress, max_steps):
             case AskModel(text_only):

@@ -4,6 +4,8 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
+from msgspec import Struct
+
 from turnwheel.core.ending import Ending
 from turnwheel.core.events import Message, ToolFinished
 from turnwheel.core.model import Reply, Request
@@ -13,8 +15,7 @@ if TYPE_CHECKING:
     from turnwheel.core.context import TurnContext
 
 
-@dataclass(frozen=True, slots=True)
-class Call:
+class Call(Struct, frozen=True):
     """A call whose arguments fit its tool."""
 
     id: str

@@ -1,7 +1,8 @@
 """The first half of the tool path: from what the model wrote to a call that may run."""
 
-from dataclasses import replace
 from typing import Any
+
+from msgspec.structs import replace
 
 from turnwheel.core.context import TurnContext
 from turnwheel.core.ending import Ending, EndTurn
@@ -80,7 +81,7 @@ async def _judge(turn: TurnContext, call: Call) -> Verdict | None:
     verdicts = [verdict for verdict in given if verdict is not None]
     if call.tool.requires_approval:
         verdicts.append(Ask(f"Allow {call.name}?"))
-    return min(verdicts, key=lambda verdict: _STRICTEST_FIRST.index(type(verdict)), default=None)
+    return min(verdicts, key=lambda verdict: _STRICTEST_FIRST.index(type(verdict))) if verdicts else None
 
 
 async def _approve(turn: TurnContext, call: Call, prompt: str, *, may_park: bool) -> Deny | None:

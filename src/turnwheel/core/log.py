@@ -13,10 +13,12 @@ from turnwheel.core.feed import Feed
 from turnwheel.core.inbox import Mail
 from turnwheel.core.parts import Image
 from turnwheel.core.secrets import Secrets
-from turnwheel.core.state import State, activity_after, apply
+from turnwheel.core.state import State, activity_after
 from turnwheel.core.store import StaleWriteError, Store, Summary
+from turnwheel.core.transitions import apply
 
 POLL_SECONDS = 0.1
+_BOUNDARIES = (TurnStarted, Result)
 
 
 class Cursor(NamedTuple):
@@ -78,7 +80,7 @@ class Log:
         async with self._order:
             if self._token is None:
                 raise StaleWriteError(self.id)
-            state, now = self.state, round(time.time(), 3)
+            state, now = self.state, time.time()
             turn_id = turn_id or (state.turn.id if state.turn else "")
             stamped = [
                 replace(self.secrets.clean(entry), session_id=self.id, turn_id=turn_id, seq=seq, at=now)
@@ -89,8 +91,8 @@ class Log:
                 self._token,
                 stamped,
                 expected_seq=state.seq,
-                consume=[mail.id for mail in consume],
-                summary=_summary_after(state, stamped),
+                consume=[mail.id for mail in consume] if consume else (),
+                summary=_summary_after(state, stamped) if entries and type(entries[0]) in _BOUNDARIES else None,
             )
             for entry in stamped:
                 apply(state, entry)
@@ -133,6 +135,6 @@ def _summary_after(state: State, entries: list[Entry]) -> Summary | None:
         case [TurnStarted(resumed=resumed), *others]:
             title = state.title or next((entry.title for entry in others if isinstance(entry, Message)), "")
             return Summary("running", title, len(state.turn_starts) + (not resumed), state.meter.cost_usd)
-        case [*_, Result() as result]:
+        case [Result() as result]:
             return replace(summarize(state), state=activity_after(result))
     return None

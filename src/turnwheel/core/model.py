@@ -2,9 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
 from decimal import Decimal
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol, Self
+
+from msgspec import Struct, field, structs
 
 from turnwheel.core.errors import TurnwheelError, UsageError
 from turnwheel.core.history import History
@@ -72,16 +73,14 @@ class ModelError(TurnwheelError):
         self.args = (f"{self} {sentence}",)
 
 
-@dataclass(slots=True)
-class Tally:
+class Tally(Struct):
     """What an attempt is known to have used so far, for when it does not finish."""
 
     usage: Usage | None = None
     streamed_chars: int = 0
 
 
-@dataclass(frozen=True, slots=True)
-class Request:
+class Request(Struct, frozen=True):
     model: "ModelClient"
     history: History
     instructions: str = ""
@@ -92,9 +91,11 @@ class Request:
     purpose: str = "step"
     tally: Tally = field(default_factory=Tally)
 
+    def replace(self, **changes: Any) -> Self:
+        return structs.replace(self, **changes)
 
-@dataclass(frozen=True, slots=True)
-class Reply:
+
+class Reply(Struct, frozen=True):
     parts: list[Part]
     stop: Literal["end", "length", "pause"] = "end"
     usage: Usage | None = None

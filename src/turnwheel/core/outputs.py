@@ -16,7 +16,7 @@ async def stored_result(
     log: Log, call: ToolCall, parent_id: str | None, output: Output, fence: str | None, limit: int
 ) -> ToolFinished:
     """The result to store. What does not fit goes to a blob first."""
-    log.secrets.refresh()
+    log.secrets.note_rotation()
     text, whole, advice, blob = output.text, output.whole, output.advice, ""
     if whole is None and len(text) > limit:
         whole = text

@@ -1,7 +1,6 @@
 """The model path. Every model call, whoever makes it, goes through `call_model`."""
 
 import asyncio
-from dataclasses import replace
 from functools import partial
 
 import msgspec
@@ -81,7 +80,7 @@ async def _attempt(turn: TurnContext, request: Request) -> Reply:
             channel.retract()
         raise
     channel.flush()
-    return replace(reply, model=request.model)
+    return msgspec.structs.replace(reply, model=request.model)
 
 
 def _require_content(reply: Reply) -> None:

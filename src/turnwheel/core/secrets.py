@@ -1,5 +1,6 @@
 """Keeping keys out of everything that is stored, shown or inherited."""
 
+import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
@@ -15,25 +16,27 @@ S = TypeVar("S", bound=msgspec.Struct)
 class Secrets:
     """Every key seen so far. A key that has been rotated out stays secret."""
 
-    def __init__(self) -> None:
+    def __init__(self, variables: Iterable[str] = (), in_use: Callable[[], Iterable[str | None]] = tuple) -> None:
+        """`variables` may hold keys, and `in_use` gives the keys that the agent's own models have now."""
         self._values: list[str] = []
         self._in_json: list[bytes] = []
-        self._sources: list[Callable[[], Iterable[str | None]]] = []
+        self._variables = tuple(variables)
+        self._in_use = in_use
+        self.refresh()
 
     def add(self, value: str | None) -> None:
         if value and value not in self._values and _looks_like_a_key(value):
             self._values = sorted([*self._values, value], key=len, reverse=True)  # one key may contain another
             self._in_json.append(msgspec.json.encode(valid_text(value))[1:-1])
 
-    def watch(self, source: Callable[[], Iterable[str | None]]) -> None:
-        """Learn keys from `source` now and at each `refresh`."""
-        self._sources.append(source)
-        self.refresh()
-
     def refresh(self) -> None:
-        for source in self._sources:
-            for value in source():
-                self.add(value)
+        for name in self._variables:
+            self.add(os.environ.get(name, "").strip())
+        self.note_rotation()
+
+    def note_rotation(self) -> None:
+        for value in self._in_use():
+            self.add(value)
 
     def scrub(self, text: str) -> str:
         for value in self._values:
@@ -44,7 +47,7 @@ class Secrets:
         """A record with no key and no invalid text anywhere in it."""
         try:
             encoded = msgspec.json.encode(record)
-            if not any(value in encoded for value in self._in_json):
+            if not (self._in_json and any(value in encoded for value in self._in_json)):
                 return record
         except UnicodeEncodeError:
             pass

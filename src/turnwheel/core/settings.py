@@ -48,5 +48,9 @@ class Limits(Settings, frozen=True, kw_only=True):
         self.require_positive("usd", "session_usd", "daily_usd", zero=True)
 
     @property
+    def on_spend(self) -> bool:
+        return self.in_dollars or (self.tokens, self.session_tokens, self.daily_tokens) != (None, None, None)
+
+    @property
     def in_dollars(self) -> bool:
         return (self.usd, self.session_usd, self.daily_usd) != (None, None, None)

@@ -2,10 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
+
+from msgspec import Struct
 
 from turnwheel.core.parts import Image, ToolSpec
 
@@ -26,8 +27,7 @@ class Effect(StrEnum):
 READING_EFFECTS = frozenset({Effect.READ_LOCAL, Effect.READ_EXTERNAL, Effect.COMPUTE})
 
 
-@dataclass(frozen=True, slots=True)
-class Output:
+class Output(Struct, frozen=True):
     """What a tool returns when text, data or an image alone will not do."""
 
     text: str = ""
@@ -36,7 +36,7 @@ class Output:
     advice: str = ""
     """The tool's own words to the model, which stand outside the fence."""
     files_changed: Sequence[str] = ()
-    details: dict[str, Any] = field(default_factory=dict)
+    details: dict[str, Any] = {}
     """For front ends. The model does not see it."""
     whole: str | None = None
     """Set by a tool that bounds `text` itself: all that there was, or "" if nothing more is worth keeping."""

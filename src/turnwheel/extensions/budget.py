@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import NamedTuple
 
@@ -85,9 +85,9 @@ async def _reserve(turn: TurnContext, request: Request, queue: _Queue) -> _Reser
     wanted = request.max_output_tokens or DEFAULT_OUTPUT_CAP
     while True:
         day = time.strftime("%Y-%m-%d", time.gmtime())
-        daily = await store.spent(day) if (limits.daily_tokens, limits.daily_usd) != (None, None) else Spend()
-        room = [(ceiling.affordable_output(input_tokens, price), ceiling) for ceiling in _ceilings(turn, daily)]
-        affordable, tightest = min(room, default=(wanted, None))
+        ceilings = _ceilings(turn, await store.spent(day)) if limits.on_spend else ()
+        room = [(ceiling.affordable_output(input_tokens, price), ceiling) for ceiling in ceilings]
+        affordable, tightest = min(room) if room else (wanted, None)
         if affordable < wanted and queue.in_flight:  # they will give back what they do not use
             queue.settled.clear()
             await queue.settled.wait()
@@ -103,7 +103,7 @@ async def _reserve(turn: TurnContext, request: Request, queue: _Queue) -> _Reser
         ModelStarted(model.name, amount.tokens, amount.usd if price else None, request.purpose)
     )
     # With no limit to hold, a cap that the user did not ask for could only get the request rejected.
-    admitted = replace(request, max_output_tokens=cap if room else request.max_output_tokens, tally=Tally())
+    admitted = request.replace(max_output_tokens=cap if room else request.max_output_tokens, tally=Tally())
     return _Reservation(admitted, input_tokens, day, amount, started.seq)
 
 

@@ -3,7 +3,6 @@
 import asyncio
 import random
 from collections.abc import Awaitable, Callable
-from dataclasses import replace
 from typing import Literal
 
 from turnwheel.core.context import TurnContext
@@ -62,7 +61,7 @@ async def _wait(turn: TurnContext, request: Request, retry: Retry) -> Request:
     await asyncio.sleep(retry.delay)
     await turn.take_mail()
     if is_step and chosen != (turn.model, turn.output_cap):
-        return replace(request, model=turn.model, max_output_tokens=turn.output_cap)
+        return request.replace(model=turn.model, max_output_tokens=turn.output_cap)
     return request
 
 
@@ -80,6 +79,6 @@ async def _fall_back(turn: TurnContext, request: Request, name: str, error: Mode
     await turn.notice(f"{request.model.name} failed, so {name} takes over. {error}", "fallback")
     model = turn.agent.models.get(name)
     if request.purpose != "step":
-        return replace(request, model=model, max_output_tokens=model.max_output_tokens)
+        return request.replace(model=model, max_output_tokens=model.max_output_tokens)
     await turn.append(ModelSwitched("fallback", name))
-    return replace(request, model=model, max_output_tokens=turn.output_cap)
+    return request.replace(model=model, max_output_tokens=turn.output_cap)

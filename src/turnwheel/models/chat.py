@@ -42,9 +42,9 @@ class ChatTranscript(Transcript):
                 name = part.extra.get("field", "reasoning_content")
                 message[name] = part.extra.get("value") or message.get(name, "") + part.text
         if calls := [_call(part) for part in parts if isinstance(part, ToolCall)]:
-            calls[0] |= {name: value for name, value in preset.on_first_calls.items() if name not in calls[0]}
+            calls[0] = preset.on_first_calls | calls[0]
             message["tool_calls"] = calls
-        self._add(message | {name: value for name, value in preset.on_replies.items() if name not in message})
+        self._add(preset.on_replies | message)
 
     def add_result(self, call_id: str, text: str, images: list[Image], *, is_error: bool) -> None:
         self._add({"role": "tool", "tool_call_id": call_id, "content": text})
@@ -66,7 +66,7 @@ class ChatTranscript(Transcript):
         *outer, innermost = path = self.target.preset.effort_path
         own = {
             "stream_options": {"include_usage": True},
-            "prompt_cache_key": options.cache_key,
+            "prompt_cache_key": self.cache_key,
             self.target.cap_field: options.cap,
             path[0]: {innermost: effort} if effort and outer else effort,
             "tools": [{"type": "function", "function": spec} for spec in request.tools] or None,

@@ -2,8 +2,6 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import replace
-from typing import TYPE_CHECKING
 from urllib.parse import urlsplit, urlunsplit
 
 from turnwheel.core.errors import UsageError
@@ -12,15 +10,13 @@ from turnwheel.core.text import stable_id
 from turnwheel.models.catalog import Listing
 from turnwheel.models.chat import ChatReader, ChatTranscript
 from turnwheel.models.config import Model
+from turnwheel.models.endpoint import Endpoint
 from turnwheel.models.failures import ProviderError
 from turnwheel.models.keys import Credentials
 from turnwheel.models.messages import MessagesReader, MessagesTranscript
 from turnwheel.models.presets import PRESETS
 from turnwheel.models.responses import ResponsesReader, ResponsesTranscript
 from turnwheel.models.wire import Options, Reader, Target, Transcript
-
-if TYPE_CHECKING:
-    from turnwheel.models.http import Endpoint
 
 _FORMATS: dict[str, tuple[type[Transcript], type[Reader]]] = {
     "chat": (ChatTranscript, ChatReader),
@@ -38,6 +34,7 @@ _LARGEST_CAP = re.compile(
 )
 _CAP_AND_INPUT = re.compile(r"exceed context limit: (\d+) \+ \d+ > (\d+)")
 _MAX_ADJUSTMENTS = 4
+_HEADERS = {"content-type": "application/json", "accept": "text/event-stream", "accept-encoding": "identity"}
 
 
 class HttpModel(ModelClient):
@@ -46,10 +43,9 @@ class HttpModel(ModelClient):
         self._model = model
         self._transcript, self._reader = _FORMATS[preset.wire]
         self._url = _joined(model.endpoint, self._transcript.path)
-        self._direct = direct
         self._credentials = Credentials(model, preset)
         self._listing = Listing(model.model_id, preset.catalog, model.endpoint)
-        self._endpoint: Endpoint | None = None
+        self._endpoint = Endpoint(self._url, model.timeout, direct=direct)
         self.name = model.name
         self.fingerprint = fingerprint or stable_id(self._url.partition("?")[0], model.model_id, length=8)
         self._target = Target(model, preset, self.fingerprint, preset.cap_field, set(preset.unsupported))
@@ -80,15 +76,15 @@ class HttpModel(ModelClient):
             raise UsageError(str(error)) from error
 
     async def aclose(self) -> None:
-        endpoint, self._endpoint = self._endpoint, None
-        if endpoint:
-            await endpoint.close()
+        await self._endpoint.close()
 
     async def complete(self, request: Request, channel: Channel) -> Reply:
         encodings = request.history.encodings
-        transcript: Transcript = encodings.get(self) or encodings.setdefault(self, self._transcript(self._target))
+        transcript: Transcript = encodings.get(self) or encodings.setdefault(
+            self, self._transcript(self._target, stable_id(channel.session_id, length=32))
+        )
         await transcript.catch_up(request.history, channel)
-        options = Options(request.max_output_tokens, stable_id(channel.session_id, length=32))
+        options = Options(request.max_output_tokens)
         key, may_rotate, adjustments = await self._credentials.key(), True, 0
         while True:
             try:
@@ -106,14 +102,10 @@ class HttpModel(ModelClient):
                     raise
 
     async def _send(self, body: bytes, key: str | None, request: Request, channel: Channel) -> Reply:
-        if self._endpoint is None:
-            from turnwheel.models.http import Endpoint
-
-            self._endpoint = Endpoint(self._url, self._model.timeout, direct=self._direct)
         channel.secrets.add(key)
         extra = self._credentials.headers()
         own_key = None if {"authorization", "api-key", "x-api-key"} & extra.keys() and not self._key_is_named else key
-        headers = {"accept": "text/event-stream", "user-agent": "turnwheel"} | self._transcript.auth_headers(own_key)
+        headers = _HEADERS | self._transcript.auth_headers(own_key)
         reader = self._reader(channel, request.tally)
         await self._endpoint.stream(headers | extra, body, reader, channel.secrets)
         return reader.result()
@@ -125,22 +117,22 @@ class HttpModel(ModelClient):
 
     def _capped(self, options: Options) -> Options:
         largest = self._target.largest_cap
-        return replace(options, cap=largest) if largest and options.cap and options.cap > largest else options
+        return options._replace(cap=largest) if largest and options.cap and options.cap > largest else options
 
     def _adjust(self, error: ProviderError, options: Options) -> Options | None:
         """Learn from a rejection that says how to mend the request. It cost nothing, so this is not a retry."""
         target, evidence = self._target, error.evidence
         cap = self._capped(options).cap or (DEFAULT_OUTPUT_CAP if target.preset.wire == "messages" else None)
         if error.code == "response_forgotten":
-            return replace(options, resend_all=True) if target.model.continuation and not options.resend_all else None
+            return options._replace(resend_all=True) if target.model.continuation and not options.resend_all else None
         if cap and (sizes := _CAP_AND_INPUT.search(evidence)):
             room = int(sizes[2]) - int(sizes[1])
-            return replace(options, cap=room) if 1024 <= room < cap else None
+            return options._replace(cap=room) if 1024 <= room < cap else None
         if error.code != "bad_request":
             return None
         if cap and (largest := _LARGEST_CAP.search(evidence)) and 0 < int(largest[1]) < cap:
             target.largest_cap = int(largest[1])
-            return replace(options, cap=cap)
+            return options._replace(cap=cap)
         if cap and target.cap_field == "max_tokens" and "max_completion_tokens" in evidence:
             target.cap_field = "max_completion_tokens"
             return options

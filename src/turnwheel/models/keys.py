@@ -76,6 +76,8 @@ class Credentials:
     def secrets(self) -> Iterator[str | None]:
         with contextlib.suppress(ModelError):
             yield self.stored_key()
+        if not (self._model.headers or "?" in (self._model.base_url or "")):
+            return
         with contextlib.suppress(ModelError):
             yield from (value.split()[-1] for name, value in self.headers().items() if value and is_secret_name(name))
         if self._model.base_url and "?" in self._model.base_url:

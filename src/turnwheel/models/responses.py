@@ -66,7 +66,7 @@ class ResponsesTranscript(Transcript):
         own = {
             "store": model.continuation,
             "include": ["reasoning.encrypted_content"],  # with continuation too, in case the server forgets
-            "prompt_cache_key": options.cache_key,
+            "prompt_cache_key": self.cache_key,
             "previous_response_id": self._previous_id if continues else None,
             "max_output_tokens": options.cap and max(options.cap, _LEAST_CAP),
             "reasoning": {"effort": model.effort} if model.effort else None,

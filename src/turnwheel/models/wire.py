@@ -6,7 +6,7 @@ import re
 from abc import ABC, abstractmethod
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -40,12 +40,10 @@ class Target:
     largest_cap: int | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Options:
+class Options(NamedTuple):
     """What may differ between two sendings of one request."""
 
     cap: int | None
-    cache_key: str
     resend_all: bool = False
 
 
@@ -55,6 +53,7 @@ class Transcript(ABC):
 
     path: ClassVar[str]
     target: Target
+    cache_key: str
     data: bytearray = field(default_factory=bytearray)
     count: int = 0
     _unanswered: deque[str] = field(default_factory=deque)
@@ -164,21 +163,22 @@ class Reader(ABC):
         self.ended = False
         """Nothing more will come."""
 
-    def take(self, event: Json) -> bool:
-        """False for a mere keep-alive."""
-        if self.ended or event.get("type") in ("ping", "keepalive"):
-            return False
+    def take(self, events: list[Json]) -> bool:
+        """False if they were mere keep-alives."""
+        progress = False
         try:
-            self.read(event)
+            for event in events:
+                if not self.ended and event.get("type") not in ("ping", "keepalive"):
+                    self.read(event)
+                    progress = True
         except _WRONG_SHAPE as error:
             raise _misshapen(error) from error
-        return True
+        return progress
 
     def take_whole(self, body: Json) -> None:
         """The server answered with one JSON object, and no stream."""
         try:
-            for event in self.as_events(body):
-                self.read(event)
+            self.take(self.as_events(body))
         except _WRONG_SHAPE as error:
             raise _misshapen(error) from error
 
@@ -210,7 +210,7 @@ def count(fields: Any, *path: str) -> int:
     """A token count that may be missing, null or not a number."""
     for key in path:
         fields = fields.get(key) if isinstance(fields, dict) else None
-    return int(fields) if isinstance(fields, int | float) and 0 < fields < 2**40 else 0
+    return int(fields) if isinstance(fields, (int, float)) and 0 < fields < 2**40 else 0
 
 
 def as_json_text(arguments: Any) -> str:

@@ -32,6 +32,7 @@ class ScriptedModel(Script, ModelClient):
         return self._price
 
     async def complete(self, request: Request, channel: Channel) -> core.Reply:
+        await asyncio.sleep(0)  # as any real model would, let other tasks run
         items = [*([Item("system", request.instructions)] if request.instructions else []), *_items(request.history)]
         tools = {spec.name: msgspec.to_builtins(spec) for spec in request.tools}
         seen = Seen(

@@ -2,80 +2,85 @@
 
 import asyncio
 import codecs
+import contextlib
 import ipaddress
 import re
 import socket
 from collections.abc import Callable
-from urllib.parse import urljoin, urlsplit
-
-import aiohttp
-from aiohttp.abc import ResolveResult
+from urllib.parse import urljoin
 
 from turnwheel.core.errors import ToolError
 from turnwheel.core.threads import start_thread
-from turnwheel.models.http import proxy_for, tls_context
+from turnwheel.net.http import ConnectError, Pool
+from turnwheel.net.routes import Route, RouteError
 
 MAX_BYTES = 2 * 2**20
 MAX_SECONDS = 30
 MAX_REDIRECTS = 5
-_TEXT_TYPES = re.compile(r"^text/|json$|xml$|javascript$|yaml$|toml$")
-
-
-class _PublicResolver(aiohttp.ThreadedResolver):
-    """Connects to the addresses that it checked, so a name cannot pass the check and then lead elsewhere."""
-
-    async def resolve(
-        self, host: str, port: int = 0, family: socket.AddressFamily = socket.AF_INET
-    ) -> list[ResolveResult]:
-        found = await super().resolve(host, port, family)
-        for address in (ipaddress.ip_address(each["host"]) for each in found):
-            plain = getattr(address, "ipv4_mapped", None) or address
-            if not plain.is_global and not (host == "localhost" and plain.is_loopback):
-                raise ToolError(
-                    f"{host} resolves to the private address {plain}. To reach that, name the address itself."
-                )
-        return found
+_TEXT_TYPES = re.compile(r"^text/|(json|xml|javascript|yaml|toml)\s*(;|$)", re.IGNORECASE)
+_HEADERS = {"accept": "text/markdown, text/html;q=0.9, */*;q=0.5", "accept-encoding": "gzip"}
 
 
 async def fetch(url: str, allowed: Callable[[str], bool]) -> str:
     try:
         async with asyncio.timeout(MAX_SECONDS):
             for _ in range(MAX_REDIRECTS + 1):
-                location, page = await _get(url)
-                if location is None:
-                    return page
-                if not allowed(url := urljoin(url, location)):
+                status, headers, body = await _get(url)
+                if status not in (301, 302, 303, 307, 308) or "location" not in headers:
+                    return await _page(url, status, headers.get("content-type", ""), body)
+                if not allowed(url := urljoin(url, headers["location"])):
                     raise ToolError(f"It redirects to {url}, whose host is not allowed. Fetch that URL to ask for it.")
     except TimeoutError:
         raise ToolError(f"{url} did not finish within {MAX_SECONDS} s.") from None
-    except (aiohttp.ClientError, ValueError) as error:
+    except (ConnectError, RouteError, OSError, ValueError) as error:
         raise ToolError(f"Cannot fetch {url}: {error}") from error
     raise ToolError(f"It redirects more than {MAX_REDIRECTS} times.")
 
 
-async def _get(url: str) -> tuple[str | None, str]:
-    """Where the URL redirects to, or else its page."""
-    proxy = proxy_for(url)  # which then does the resolving, and has its own rules for that
-    tls = tls_context() if "https" in (urlsplit(url).scheme, urlsplit(proxy or "").scheme) else False
-    connector = aiohttp.TCPConnector(resolver=None if proxy else _PublicResolver(), ssl=tls)
-    headers = {"user-agent": "turnwheel", "accept": "text/markdown, text/html;q=0.9, */*;q=0.5"}
-    async with (
-        aiohttp.ClientSession(connector=connector, headers=headers) as session,
-        session.get(url, proxy=proxy, allow_redirects=False) as response,
-    ):
-        if response.status in (301, 302, 303, 307, 308) and "location" in response.headers:
-            return response.headers["location"], ""
-        kind, body = response.content_type, bytearray()
-        if "content-type" in response.headers and not _TEXT_TYPES.search(kind):
-            raise ToolError(f"{url} is {kind} (status {response.status}), not text. Download it with a command.")
-        while len(body) <= MAX_BYTES and (chunk := await response.content.read(65536)):
+async def _get(url: str) -> tuple[int, dict[str, str], bytes]:
+    route = Route.to(url)
+    # Connecting to the very address that was checked leaves a name no chance to lead elsewhere. A proxy resolves names
+    # itself, under its own rules.
+    *others, last = [route.host] if route.proxy else await _checked_addresses(route)
+    for address in others:
+        with contextlib.suppress(ConnectError):
+            return await _download(Pool(route, address))
+    return await _download(Pool(route, last))
+
+
+async def _checked_addresses(route: Route) -> list[str]:
+    with contextlib.suppress(ValueError):
+        return [str(ipaddress.ip_address(route.host))]  # the user has allowed exactly this
+    found = await asyncio.get_running_loop().getaddrinfo(route.host, route.port, type=socket.SOCK_STREAM)
+    addresses = [ipaddress.ip_address(each[4][0]) for each in found]
+    for address in addresses:
+        plain = getattr(address, "ipv4_mapped", None) or address
+        if not plain.is_global and not (route.host == "localhost" and plain.is_loopback):
+            raise ToolError(f"{route.host} resolves to the private address {plain}. To reach that, name the address.")
+    return list(dict.fromkeys(map(str, addresses)))
+
+
+async def _download(pool: Pool) -> tuple[int, dict[str, str], bytes]:
+    response, body = await pool.request("GET", _HEADERS), bytearray()
+    try:
+        wanted = _TEXT_TYPES.search(response.headers.get("content-type", "text/plain"))
+        while wanted and len(body) <= MAX_BYTES and (chunk := await response.read()):
             body += chunk
-    text = _decoded(bytes(body[:MAX_BYTES]), response.charset)
-    if "html" in kind:
+        return response.status, response.headers, bytes(body)
+    finally:
+        response.close()
+
+
+async def _page(url: str, status: int, content_type: str, body: bytes) -> str:
+    if content_type and not _TEXT_TYPES.search(content_type):
+        raise ToolError(f"{url} is {content_type} (status {status}), not text. Download it with a command.")
+    charset = re.search(r"charset=[\"']?([\w-]+)", content_type, re.IGNORECASE)
+    text = _decoded(body[:MAX_BYTES], charset[1] if charset else None)
+    if "html" in content_type.lower():
         text = await start_thread(lambda: _markdown(text, url))
-    if response.status >= 400:
-        raise ToolError(f"{url} answered {response.status}. {text[:1000]}")
-    return None, text + f"\n\n[Only the first {MAX_BYTES >> 20} MB were fetched.]" * (len(body) > MAX_BYTES)
+    if status >= 400:
+        raise ToolError(f"{url} answered {status}. {text[:1000]}")
+    return text + f"\n\n[Only the first {MAX_BYTES >> 20} MB were fetched.]" * (len(body) > MAX_BYTES)
 
 
 def _decoded(body: bytes, charset: str | None) -> str:

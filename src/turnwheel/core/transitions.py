@@ -1,0 +1,238 @@
+"""Every transition of the state, as two tables.
+
+`apply` is pure, and takes constant time for all but a rewrite of the history. It accepts any sequence of entries, even
+one with holes, and the history is valid after each: a reply's calls get placeholder results at once, in call order, and
+real results replace them as they finish. So results can be stored in any order, and nothing can come between a call and
+its result.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from msgspec.structs import replace
+
+from turnwheel.core import events as e
+from turnwheel.core.parts import ToolCall
+from turnwheel.core.state import OUTCOME_UNKNOWN, CallState, Checkpoint, State, Step, TurnState
+
+
+def apply(state: State, entry: e.Entry) -> None:
+    state.seq, kind = entry.seq, type(entry)
+    if entry.turn_id and entry.turn_id not in state.turn_starts and kind is not e.TurnStarted:
+        _start_turn(state, e.TurnStarted(turn_id=entry.turn_id, seq=entry.seq, at=entry.at))  # its start was damaged
+    if change_session := _OF_SESSION.get(kind):
+        change_session(state, entry)
+    elif (turn := state.turn) and entry.turn_id == turn.id:
+        if turn.result is None:
+            turn.last_at = entry.at
+        if change_turn := _OF_TURN.get(kind):
+            change_turn(state, turn, entry)
+
+
+# The session
+
+
+def _start_turn(state: State, entry: e.TurnStarted) -> None:
+    state.turn_starts[entry.turn_id] = entry.seq
+    turn = state.turn
+    if turn is None or turn.id != entry.turn_id:
+        state.turn = TurnState(entry.turn_id, entry, last_at=entry.at)
+        state.latest_turn = _checkpoint(state, entry)
+        return
+    if turn.result and turn.result.outcome == "failed":
+        turn.told.clear()  # whoever resumes a failed turn wants it to try again
+    turn.earlier_seconds += turn.last_at - turn.started.at
+    turn.started, turn.last_at, turn.result = entry, entry.at, None
+
+
+def _checkpoint(state: State, entry: e.Entry) -> Checkpoint:
+    here = Checkpoint(entry.seq, state.history, len(state.history.items), state.latest_turn)
+    return state.checkpoints.setdefault(entry.seq, here)
+
+
+def _rewind(state: State, entry: e.Rewound) -> None:
+    if (target := state.checkpoints.get(entry.before_seq)) is None:
+        return
+    _checkpoint(state, entry)
+    state.history, state.latest_turn, state.turn = target.history.up_to(target.length), target.previous_turn, None
+    _change_prefix(state, "messages", "the session was rewound")
+
+
+def _configure(state: State, entry: e.Configured) -> None:
+    earlier, state.definition = state.definition, entry
+    if earlier is None:
+        return
+    if earlier.model != entry.model:
+        state.model = state.max_output_tokens = None
+        _change_model(state, entry.cause)
+    for block in ("tools", "instructions"):
+        if getattr(earlier, block) != getattr(entry, block):
+            state.history.mark_changed(strip_reasoning=True)  # a signature covers all that came before it
+            _change_prefix(state, block, entry.cause)
+
+
+def _switch(state: State, entry: e.ModelSwitched) -> None:
+    if entry.max_output_tokens is not None:
+        state.max_output_tokens = entry.max_output_tokens or None
+    if entry.model is None:
+        return
+    if entry.by != "fallback":
+        state.model = entry.model
+    if state.turn:
+        state.turn.fallback = entry.model if entry.by == "fallback" else None
+    _change_model(state, f"the {entry.by} switched to {entry.model}")
+
+
+def _change_model(state: State, cause: str) -> None:
+    state.history.mark_changed()
+    _change_prefix(state, "model", cause)
+
+
+def _change_prefix(state: State, block: str, cause: str) -> None:
+    state.prefix_changes.setdefault(block, cause)
+    state.counted_at = None
+
+
+def _strip(state: State, entry: e.HistoryStripped) -> None:
+    state.history.mark_changed(strip_reasoning=True, strip_images=entry.parts == "images")
+    _change_prefix(state, "messages", f"earlier {entry.parts} had to be left out")
+
+
+def _record(state: State, entry: e.Record) -> None:
+    values = state.records.setdefault(entry.topic, {})
+    if entry.value is None:
+        values.pop(entry.key, None)
+    else:
+        values[entry.key] = entry.value
+
+
+def _notice(state: State, entry: e.Notice) -> None:
+    if entry.code == e.DAMAGED and state.turn:
+        for call in state.turn.open_calls:  # the lost entry may have been the intent to run one of these
+            call.started = call.started or e.ToolStarted(call.call.id, call.call.name, {})
+
+
+# The turn
+
+
+def _add_message(state: State, turn: TurnState, message: e.Message) -> None:
+    (_add_input if message.role == "user" else _add_reply)(state, turn, message)
+
+
+def _add_input(state: State, turn: TurnState, message: e.Message) -> None:
+    state.history.append(message)
+    turn.unanswered.append(message)
+    turn.told[message.source] += 1
+    if message.input_id:
+        state.inputs[message.input_id] = turn.id
+        state.title = state.title or message.title
+
+
+def _add_reply(state: State, turn: TurnState, reply: e.Message) -> None:
+    state.history.append(reply)
+    if reply.stop != "interrupted":
+        turn.steps += 1
+        counted = state.last_count and not state.last_count.estimated
+        state.counted_at = state.history.tokens if counted else None
+        state.prefix_changes.clear()
+    if reply.text.strip():
+        turn.answer = reply
+    step = Step(reply)
+    if turn.step and not turn.has_new_input:
+        step.earlier_failures = turn.step.failures()
+    for call in reply.calls:
+        opened = step.calls[call.id] = CallState(call)
+        opened.index = state.history.append(opened.closed_with(OUTCOME_UNKNOWN))
+    turn.step, turn.unanswered = step, []
+
+
+def _reserve(state: State, turn: TurnState, entry: e.ModelStarted) -> None:
+    state.attempts[entry.seq] = entry
+    turn.side_calls += entry.purpose != "step"
+    state.meter.reserve(entry)
+    turn.meter.reserve(entry)
+
+
+def _settle(state: State, turn: TurnState, entry: e.ModelFinished) -> None:
+    started = state.attempts.pop(entry.started_seq, None)
+    state.meter.settle(started, entry)
+    turn.meter.settle(started, entry)
+    if started and started.purpose == "step" and not entry.error:
+        state.last_count, state.counted_at = entry, None
+
+
+def _end(state: State, turn: TurnState, result: e.Result) -> None:
+    turn.result = result
+    if turn.fallback:
+        turn.fallback = None
+        _change_model(state, "the fallback's turn ended")
+
+
+# Its calls
+
+
+def _open_call(turn: TurnState, call_id: str, name: str, parent_id: str | None) -> CallState | None:
+    """A nested call becomes known with its first entry."""
+    calls = turn.step.calls if turn.step else {}
+    if call_id not in calls and parent_id in calls:
+        calls[call_id] = CallState(ToolCall(name, "", call_id), parent_id)
+    call = calls.get(call_id)
+    return call if call and call.result is None else None
+
+
+def _start_call(state: State, turn: TurnState, entry: e.ToolStarted) -> None:
+    if call := _open_call(turn, entry.call_id, entry.name, entry.parent_call_id):
+        call.started, call.question = entry, None
+
+
+def _finish_call(state: State, turn: TurnState, entry: e.ToolFinished) -> None:
+    if call := _open_call(turn, entry.call_id, entry.name, entry.parent_call_id):
+        _set_result(state, call, entry)
+        turn.refused_calls += call.started is None and entry.output.startswith("[refused]")
+        if entry.files_changed:
+            turn.files_changed.update(dict.fromkeys(entry.files_changed))
+
+
+def _amend_call(state: State, turn: TurnState, entry: e.ToolAmended) -> None:
+    if turn.step and (call := turn.step.calls.get(entry.call_id)) and call.result:
+        advice, is_error = f"{call.result.advice}\n{entry.advice}".strip(), call.result.is_error or entry.is_error
+        _set_result(state, call, replace(call.result, advice=advice, is_error=is_error))
+
+
+def _set_result(state: State, call: CallState, result: e.ToolFinished) -> None:
+    call.result, call.question = result, None
+    if call.index is not None:
+        state.history.replace(call.index, result)
+
+
+def _ask(state: State, turn: TurnState, entry: e.Question) -> None:
+    if call := _open_call(turn, entry.call_id, entry.tool, entry.parent_call_id):
+        call.question = entry
+
+
+def _answer(state: State, turn: TurnState, entry: e.Answer) -> None:
+    for call in turn.open_calls:
+        if turn.step and call.question and call.question.id == entry.question_id:
+            turn.step.answers[entry.question_id], call.question = entry, None
+
+
+_OF_SESSION: dict[type, Callable[[State, Any], None]] = {
+    e.TurnStarted: _start_turn,
+    e.Configured: _configure,
+    e.ModelSwitched: _switch,
+    e.HistoryStripped: _strip,
+    e.Rewound: _rewind,
+    e.Record: _record,
+    e.Notice: _notice,
+}
+_OF_TURN: dict[type, Callable[[State, TurnState, Any], None]] = {
+    e.Message: _add_message,
+    e.ModelStarted: _reserve,
+    e.ModelFinished: _settle,
+    e.ToolStarted: _start_call,
+    e.ToolFinished: _finish_call,
+    e.ToolAmended: _amend_call,
+    e.Question: _ask,
+    e.Answer: _answer,
+    e.Result: _end,
+}

@@ -1,0 +1,119 @@
+"""Posting a request and reading its stream, with a deadline on every wait."""
+
+import asyncio
+import contextlib
+import socket
+import ssl
+
+from turnwheel.core.model import ModelError
+from turnwheel.core.secrets import Secrets
+from turnwheel.models import failures
+from turnwheel.models.sse import MAX_EVENT_BYTES, EventParser, parse_json
+from turnwheel.models.wire import Reader
+from turnwheel.net.http import ConnectError, Connection, Pool, ProxyRefusedError
+from turnwheel.net.routes import Route, RouteError
+
+ERROR_BODY_SECONDS = 5
+ERROR_BODY_BYTES = 64 * 1024
+AFTER_FINISH_SECONDS = 5.0  # for the usage that follows a finish reason
+AFTER_END_SECONDS = 0.25  # for the end of the body, which lets the connection be used again
+KEEPALIVE_PATIENCE = 3  # keep-alives stretch the timeout this many times, not for ever
+
+
+class Endpoint:
+    def __init__(self, url: str, silence_seconds: float, *, direct: bool = False) -> None:
+        self._url = url
+        self._shown = url.partition("?")[0]
+        self._silence = silence_seconds
+        self._direct = direct
+        self._pool: Pool | None = None
+
+    async def close(self) -> None:
+        pool, self._pool = self._pool, None
+        if pool:
+            await pool.close()
+
+    async def stream(self, headers: dict[str, str], body: bytes, reader: Reader, secrets: Secrets) -> None:
+        """Give the reader each event of the reply. A redirect is an error, since following it would send the key on."""
+        try:
+            pool = self._pool = self._pool or Pool(Route.to(self._url, direct=self._direct))
+            async with asyncio.timeout(self._silence) as deadline:
+                response = await pool.request("POST", headers, body)
+                try:
+                    if response.status >= 300:
+                        deadline.reschedule(None)
+                        error_body = await _error_body(response)
+                        raise failures.from_response(response.status, response.headers, error_body, secrets)
+                    await self._read(response, reader, deadline)
+                finally:
+                    pool.release(response)
+        except (ConnectError, RouteError) as error:
+            raise self._unreachable(error) from error
+        except OSError as error:
+            if not reader.finished:  # otherwise only the usage can be missing
+                raise self._broken(error) from error
+
+    async def _read(self, response: Connection, reader: Reader, deadline: asyncio.Timeout) -> None:
+        clock, parser = asyncio.get_running_loop().time, EventParser()
+        progress_at = clock()
+        eventless: bytearray | None = bytearray()  # the body so far, while it may not be a stream at all
+        while chunk := await response.read():
+            if events := parser.feed(chunk):
+                eventless = None
+                if reader.take(events):
+                    progress_at = clock()
+            elif eventless is not None and len(eventless) < MAX_EVENT_BYTES:
+                eventless += chunk
+            if response.complete:
+                continue
+            if reader.finished:
+                deadline.reschedule(progress_at + (AFTER_END_SECONDS if reader.ended else AFTER_FINISH_SECONDS))
+            else:
+                deadline.reschedule(min(clock() + self._silence, progress_at + KEEPALIVE_PATIENCE * self._silence))
+        if not reader.ended:
+            reader.take(parser.close())
+        if eventless and isinstance(whole := parse_json(bytes(eventless)), dict):
+            reader.take_whole(whole)
+        elif eventless and eventless.lstrip().startswith(b"<"):
+            message = f"{self._shown} answered with a web page, not a model's reply. Check `base_url`."
+            raise ModelError("bad_response", message, billed=False)
+
+    def _unreachable(self, error: ConnectError | RouteError) -> ModelError:
+        cause = error.__cause__
+        if isinstance(error, RouteError):
+            return ModelError("unreachable", f"Cannot reach {self._shown}. {error}", billed=False)
+        if isinstance(cause, ssl.SSLError):
+            message = (
+                f"Cannot make a trusted connection to {self._shown}: {error}. For a private CA, set SSL_CERT_FILE."
+            )
+            return ModelError("tls", message, billed=False)
+        passing = (
+            isinstance(cause, TimeoutError | ConnectionResetError)
+            or (isinstance(cause, socket.gaierror) and cause.errno == socket.EAI_AGAIN)
+            or (isinstance(cause, ProxyRefusedError) and cause.status >= 500)
+        )
+        reason = "the connection was refused" if isinstance(cause, ConnectionRefusedError) else str(error)
+        proxied = Route.to(self._url, direct=self._direct).proxy is not None
+        fix = (
+            "Check the proxy variables, and `base_url`." if proxied else "Check that the server is up, and `base_url`."
+        )
+        return ModelError(
+            "unreachable", f"Cannot reach {self._shown}: {reason}. {fix}", retryable=passing, billed=False
+        )
+
+    def _broken(self, error: OSError) -> ModelError:
+        if isinstance(error, TimeoutError):
+            message = f"{self._shown} made no progress for {self._silence:g} s. Resume, or raise the model's `timeout`."
+            return ModelError("stream_stalled", message, retryable=True)
+        return ModelError(
+            "stream_cut", f"The reply from {self._shown} broke off: {error}. Resume to try again.", retryable=True
+        )
+
+
+async def _error_body(response: Connection) -> bytes:
+    body = b""
+    with contextlib.suppress(OSError):  # the status is known, whatever becomes of the body
+        async with asyncio.timeout(ERROR_BODY_SECONDS):
+            while len(body) < ERROR_BODY_BYTES and (chunk := await response.read()):
+                body += chunk
+    return body[:ERROR_BODY_BYTES]

@@ -1,0 +1,1 @@
+"""HTTP for model calls and fetched pages."""

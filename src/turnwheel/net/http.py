@@ -1,0 +1,213 @@
+"""One HTTP/1.1 request at a time over a connection that can be used again. llhttp, through httptools, does the parsing.
+
+A general client costs more for each request than all the rest of a step does, and more to import than all of Turnwheel.
+"""
+
+import asyncio
+import time
+import zlib
+from collections.abc import Mapping
+from typing import cast
+
+import httptools
+
+from turnwheel.net.routes import Route, tls_context
+
+CONNECT_SECONDS = 10
+IDLE_SECONDS = 15
+MAX_HEAD_BYTES = 256 * 1024
+_MAX_INFLATED_BYTES = 8 * 2**20  # of one piece
+
+
+class ConnectError(Exception):
+    """No request was sent. `__cause__` says why."""
+
+
+class ProxyRefusedError(ConnectionError):
+    def __init__(self, status: int) -> None:
+        super().__init__(f"the proxy answered {status}")
+        self.status = status
+
+
+class Connection(asyncio.Protocol):
+    def __init__(self) -> None:
+        self.transport: asyncio.Transport
+        self.status = 0
+        self.headers: dict[str, str] = {}
+        self.complete = False
+        self.idle_since = 0.0
+        self._parser = httptools.HttpResponseParser(self)
+        self._pieces: list[bytes] = []
+        self._head_bytes = 0
+        self._reusable = False
+        self._inflate: zlib._Decompress | None = None
+        self._error: OSError | None = None
+        self._waiter: asyncio.Future[None] | None = None
+
+    async def request(self, method: str, target: str, headers: Mapping[str, str], body: bytes = b"") -> None:
+        """Send a request, and wait for the response's status and headers."""
+        self.status, self.headers, self.complete, self._reusable, self._head_bytes = 0, {}, False, False, 0
+        lines = [f"{method} {target} HTTP/1.1", *(f"{name}: {value}" for name, value in headers.items())]
+        if not all(map(str.isprintable, lines)):
+            raise ValueError("A URL or a header holds a control character.")
+        if body:
+            lines.append(f"content-length: {len(body)}")
+        self.transport.write("\r\n".join([*lines, "\r\n"]).encode() + body)
+        while not self.status:
+            await self._more()
+
+    async def read(self) -> bytes:
+        """What has arrived of the body, or nothing at its end. Raises OSError if the connection breaks first."""
+        while not self._pieces and not self.complete:
+            await self._more()
+        data = b"".join(self._pieces)
+        self._pieces.clear()
+        return data
+
+    @property
+    def reusable(self) -> bool:
+        return self._reusable and not (self._pieces or self._error or self.transport.is_closing())
+
+    def close(self) -> None:
+        self.transport.abort()
+
+    async def _more(self) -> None:
+        if self._error:
+            raise self._error
+        self._waiter = asyncio.get_running_loop().create_future()
+        await self._waiter
+
+    def _wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    # Called by asyncio
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        try:
+            if self.complete or (self._head_bytes > MAX_HEAD_BYTES and not self.status):
+                raise httptools.HttpParserError("more data than a response should have")
+            self._head_bytes += len(data)
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+            self._error = ConnectionError(f"the response is not valid HTTP ({error})")
+            self.close()
+        self._wake()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        delimited = "content-length" in self.headers or "chunked" in self.headers.get("transfer-encoding", "").lower()
+        self.complete |= bool(self.status) and not (delimited or exc or self._error)
+        self._error = self._error or ConnectionResetError(str(exc or "the server closed the connection"))
+        self._wake()
+
+    # Called by the parser
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if not self.status:  # a trailer is of no use to us
+            self.headers[name.decode("latin-1").lower()] = value.decode(errors="replace").strip()
+
+    def on_headers_complete(self) -> None:
+        if (status := self._parser.get_status_code()) < 200:  # the real response follows
+            self.headers = {}
+            return
+        compressed = self.headers.get("content-encoding", "").lower() in ("gzip", "deflate")
+        self.status, self._inflate = status, zlib.decompressobj(zlib.MAX_WBITS | 32) if compressed else None
+
+    def on_body(self, data: bytes) -> None:
+        if self._inflate:
+            data = self._inflate.decompress(data, _MAX_INFLATED_BYTES)
+            if self._inflate.unconsumed_tail:
+                self._pieces.append(data)
+                raise ValueError("compressed too well")
+        if data:
+            self._pieces.append(data)
+
+    def on_message_complete(self) -> None:
+        if self.status:
+            self.complete, self._reusable = True, self._parser.should_keep_alive()
+
+
+class Pool:
+    """Connections for one URL."""
+
+    def __init__(self, route: Route, address: str | None = None) -> None:
+        """With an `address`, that is connected to, and the host's name is not resolved again."""
+        self._route = route
+        self._address = address or route.host
+        self._idle: list[Connection] = []
+        forwarded = route.proxy is not None and not route.secure
+        self._target = f"http://{route.authority}{route.target}" if forwarded else route.target
+        self._headers = {
+            "host": route.authority,
+            "user-agent": "turnwheel",
+            **(route.proxy_headers if forwarded else {}),
+        }
+
+    async def request(self, method: str, headers: dict[str, str], body: bytes = b"") -> Connection:
+        """Returns once the response has begun. Hand the connection to `release` when done with it."""
+        connection = self._reused() or await self._connect()
+        try:
+            await connection.request(method, self._target, self._headers | headers, body)
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    def release(self, connection: Connection) -> None:
+        if connection.reusable:
+            connection.idle_since = time.monotonic()
+            self._idle.append(connection)
+        else:
+            connection.close()
+
+    async def close(self) -> None:
+        while self._idle:
+            self._idle.pop().close()
+        await asyncio.sleep(0)  # transports close their sockets on the loop's next round
+
+    def _reused(self) -> Connection | None:
+        while self._idle:
+            connection = self._idle.pop()
+            if connection.reusable and time.monotonic() - connection.idle_since < IDLE_SECONDS:
+                return connection
+            connection.close()
+        return None
+
+    async def _connect(self) -> Connection:
+        route, proxy = self._route, self._route.proxy
+        try:
+            async with asyncio.timeout(CONNECT_SECONDS):
+                if proxy is None:
+                    return await _open(self._address, route.port, route.host if route.secure else None)
+                host, secure = proxy.hostname or "", proxy.scheme == "https"
+                connection = await _open(host, proxy.port or (443 if secure else 80), host if secure else None)
+                return await _tunnel(connection, route) if route.secure else connection
+        except OSError as error:
+            raise ConnectError(str(error) or "it timed out") from error
+
+
+async def _open(address: str, port: int, tls_name: str | None) -> Connection:
+    # A name may have an IPv6 address that does not answer, so its addresses are raced.
+    delay = None if ":" in address or address[-1:].isdigit() or address == "localhost" else 0.25
+    tls = tls_context() if tls_name else None
+    opening = asyncio.get_running_loop().create_connection
+    return (await opening(Connection, address, port, ssl=tls, server_hostname=tls_name, happy_eyeballs_delay=delay))[1]
+
+
+async def _tunnel(proxy: Connection, route: Route) -> Connection:
+    where = route.authority if route.authority.endswith(f":{route.port}") else f"{route.authority}:{route.port}"
+    try:
+        await proxy.request("CONNECT", where, {"host": where} | route.proxy_headers)
+        if proxy.status >= 300:
+            raise ProxyRefusedError(proxy.status)
+        inner, loop = Connection(), asyncio.get_running_loop()
+        transport = await loop.start_tls(proxy.transport, inner, tls_context(), server_hostname=route.host)
+    except BaseException:
+        proxy.close()
+        raise
+    assert transport
+    inner.connection_made(transport)
+    return inner

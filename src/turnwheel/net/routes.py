@@ -1,0 +1,77 @@
+"""How to reach a URL: its address, and the proxy and certificate authorities that the environment names."""
+
+import base64
+import functools
+import os
+import ssl
+from dataclasses import dataclass
+from typing import Self
+from urllib.parse import SplitResult, quote, unquote, urlsplit
+
+
+class RouteError(Exception):
+    """The environment's settings cannot be used."""
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    secure: bool
+    host: str
+    port: int
+    authority: str
+    target: str
+    """The path and query, as they are sent."""
+    proxy: SplitResult | None
+
+    @classmethod
+    def to(cls, url: str, *, direct: bool = False) -> Self:
+        parts = urlsplit(url)
+        host, secure = parts.hostname or "", parts.scheme == "https"
+        host = host if host.isascii() else host.encode("idna").decode()
+        authority = (f"[{host}]" if ":" in host else host) + (f":{parts.port}" if parts.port else "")
+        target = quote((parts.path or "/") + (f"?{parts.query}" if parts.query else ""), safe="%/?:@!$&'()*+,;=[]")
+        proxy = None if direct else _proxy_for(parts.scheme, authority)
+        return cls(secure, host, parts.port or (443 if secure else 80), authority, target, proxy)
+
+    @property
+    def proxy_headers(self) -> dict[str, str]:
+        if self.proxy is None or not self.proxy.username:
+            return {}
+        pair = f"{unquote(self.proxy.username)}:{unquote(self.proxy.password or '')}"
+        return {"proxy-authorization": f"Basic {base64.b64encode(pair.encode()).decode()}"}
+
+
+def _proxy_for(scheme: str, authority: str) -> SplitResult | None:
+    names = (f"{scheme}_proxy", f"{scheme.upper()}_PROXY", "all_proxy", "ALL_PROXY")
+    if not (proxy := next(filter(None, map(os.environ.get, names)), None)):
+        return None
+    from urllib.request import proxy_bypass
+
+    if proxy_bypass(authority):
+        return None
+    parts = urlsplit(proxy if "://" in proxy else f"http://{proxy}")
+    if parts.scheme not in ("http", "https") or not parts.hostname:
+        raise RouteError(f"Only HTTP proxies are supported. Change {names[1]}, or add {authority} to NO_PROXY.")
+    return parts
+
+
+def tls_context() -> ssl.SSLContext:
+    names = ("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
+    return _tls_context(*map(os.environ.get, names))
+
+
+@functools.lru_cache(maxsize=4)
+def _tls_context(file: str | None, folder: str | None, *bundles: str | None) -> ssl.SSLContext:
+    context = ssl.create_default_context()  # which reads the first two variables itself
+    for bundle in {*filter(None, bundles)} - {file}:
+        try:
+            context.load_verify_locations(bundle)
+        except OSError as error:
+            raise RouteError(
+                f"Cannot load the certificates in {bundle}: {error}. Mend the CA_BUNDLE variable."
+            ) from error
+    if not (file or folder or any(bundles)) and not any(ssl.get_default_verify_paths()[:2]):
+        import certifi  # this Python has no authorities of its own
+
+        context.load_verify_locations(certifi.where())
+    return context
