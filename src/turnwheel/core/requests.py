@@ -16,6 +16,7 @@ LAST_STEP = (
     "You have reached the step limit, and can call no more tools. "
     "Reply with text only: your answer, or what is done and what remains."
 )
+LOST_PROMPT = "The user's latest message was lost. Say so, and ask for it again."
 
 
 async def take_step(turn: TurnContext, *, text_only: bool) -> None:
@@ -26,6 +27,8 @@ async def take_step(turn: TurnContext, *, text_only: bool) -> None:
             await extension.on_input(turn, message)
     for extension in turn.agent.seams.before_model:
         await extension.before_model(turn)
+    if not (turn.progress.unanswered or turn.progress.step):  # only a damaged log has a turn with no input
+        await turn.tell(LOST_PROMPT, source="repair")
     if text_only and turn.tools and not any(message.source == "step_limit" for message in turn.progress.unanswered):
         await turn.tell(LAST_STEP, source="step_limit")
     reply = await call_model(turn, turn.request(text_only=text_only))

@@ -47,7 +47,7 @@ class Secrets:
         """A record with no key and no invalid text anywhere in it."""
         try:
             encoded = msgspec.json.encode(record)
-            if not (self._in_json and any(value in encoded for value in self._in_json)):
+            if b"\\u0000" not in encoded and not (self._in_json and any(key in encoded for key in self._in_json)):
                 return record
         except UnicodeEncodeError:
             pass

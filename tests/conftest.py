@@ -1,0 +1,64 @@
+import os
+import socket
+
+import pytest
+from helpers import Cli
+from hypothesis import HealthCheck, settings
+
+from turnwheel.models.presets import KEY_VARIABLES
+from turnwheel.testing import Provider
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="also run the tests that need a download or a server")
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("live") and not config.getoption("--all"):
+            item.add_marker(pytest.mark.skip(reason="needs a download or a server: use ./dev test --all"))
+
+
+@pytest.fixture(autouse=True)
+def isolated(request, tmp_path, monkeypatch):
+    """No test sees the developer's keys or settings, or connects beyond loopback."""
+    monkeypatch.setenv("TURNWHEEL_HOME", str(tmp_path / "state"))
+    for name in (*KEY_VARIABLES, "OPENAI_BASE_URL", "ANTHROPIC_BASE_URL"):
+        monkeypatch.delenv(name, raising=False)
+    if request.node.get_closest_marker("live"):
+        return
+    for name in [name for name in os.environ if name.lower().endswith("_proxy") or name.startswith(("XDG_", "GIT_"))]:
+        monkeypatch.delenv(name)
+    (tmp_path / "home").mkdir()
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    connect = socket.socket.connect
+
+    def loopback_only(self, address):
+        assert isinstance(address, str) or address[0] in ("127.0.0.1", "::1", "localhost"), address
+        return connect(self, address)
+
+    monkeypatch.setattr(socket.socket, "connect", loopback_only)
+
+
+@pytest.fixture
+def provider():
+    """It fails the test if any request is invalid, or does not extend the one before it."""
+    with Provider() as provider:
+        yield provider
+
+
+@pytest.fixture
+def work(tmp_path):
+    (folder := tmp_path.resolve() / "work").mkdir()
+    return folder
+
+
+@pytest.fixture
+def cli(work, provider):
+    with Cli(work, provider) as cli:
+        yield cli

@@ -1,0 +1,153 @@
+"""Every store keeps the same contract."""
+
+import os
+import sqlite3
+import stat
+from contextlib import closing
+from decimal import Decimal
+
+import pytest
+from helpers import collect
+
+from turnwheel import Agent, SessionBusyError, SessionInfo, SessionNotFoundError, StoreError, tool
+from turnwheel.core.events import Notice
+from turnwheel.core.inbox import Input
+from turnwheel.core.store import Spend, Summary
+from turnwheel.stores import database, open_store
+from turnwheel.testing import Reply, ScriptedModel, call
+
+
+@pytest.fixture(params=["memory", "sqlite"])
+async def store(request, tmp_path):
+    store = open_store(tmp_path / "s.db" if request.param == "sqlite" else None)
+    assert await store.create(SessionInfo.new("s"))
+    yield store
+    await store.close()
+
+
+def note(seq):
+    return Notice(f"note {seq}", session_id="s", seq=seq, at=1.5)
+
+
+async def test_only_the_present_owner_appends_and_only_at_the_end(store):
+    assert not await store.create(SessionInfo.new("s"))
+    old = await store.acquire("s")
+    assert await store.acquire("s") is None
+    await store.append("s", old, [note(1), note(2)], expected_seq=0)
+    await store.release("s", old)
+    with pytest.raises(StoreError):
+        await store.append("s", old, [note(3)], expected_seq=2)
+    new = await store.acquire("s")
+    await store.release("s", old)
+    for token, seq in ((old, 2), (new, 1)):
+        with pytest.raises(StoreError):
+            await store.append("s", token, [note(3)], expected_seq=seq)
+    await store.append("s", new, [note(3)], expected_seq=2)
+    await store.release("s", new)
+    assert await store.read("s", after=1) == [note(2), note(3)]
+
+
+async def test_mail_is_kept_in_order_once_and_consumed_with_its_entry(store):
+    first, second = Input("b", "next", id="2"), Input("a", "steer", id="1")
+    for mail in (first, second, first):
+        await store.post("s", mail)
+    assert (await store.inbox("s"), await store.sessions_with_mail()) == ([first, second], {"s"})
+    token = await store.acquire("s")
+    with pytest.raises(StoreError):
+        await store.append("s", token, [note(9)], expected_seq=8, consume=["2"])
+    assert len(await store.inbox("s")) == 2
+    await store.append("s", token, [note(1)], expected_seq=0, consume=["1", "2"], summary=Summary("running"))
+    assert (await store.inbox("s"), await store.sessions_with_mail()) == ([], set())
+    assert not (await store.info("s")).interrupted
+    await store.release("s", token)
+    assert (await store.info("s")).interrupted
+
+
+async def test_delete_takes_only_what_no_other_session_uses(store):
+    await store.create(SessionInfo.new("other"))
+    shared, private = await store.put_blob("s", b"shared"), await store.put_blob("s", b"private")
+    assert await store.put_blob("other", b"shared") == shared
+    assert await store.get_blob("other", private) is None
+    token = await store.acquire("s")
+    with pytest.raises(SessionBusyError):
+        await store.delete("s")
+    await store.release("s", token)
+    await store.delete("s")
+    assert [info.id for info in await store.sessions()] == ["other"]
+    assert await store.get_blob("other", shared) == b"shared"
+    with pytest.raises(SessionNotFoundError):
+        await store.read("s")
+
+
+async def test_the_ledger_is_exact_and_refuses_what_would_pass_a_limit(store):
+    limit = {"max_usd": Decimal("0.3"), "max_tokens": 100}
+    assert [await store.charge("d", Spend(1, Decimal("0.1")), **limit) for _ in range(4)] == [True] * 3 + [False]
+    assert not await store.charge("d", Spend(98), **limit)
+    assert (await store.spent("d"), await store.spent("e")) == (Spend(3, Decimal("0.3")), Spend())
+
+
+async def test_the_files_are_private_and_intent_is_synced_before_a_tool_runs(tmp_path, monkeypatch):
+    order, sync = [], getattr(os, "fdatasync", os.fsync)
+    monkeypatch.setattr(os, "fdatasync", lambda descriptor: order.append(sync(descriptor) or "sync"), raising=False)
+    act = tool(lambda: order.append("effect"), name="act")
+    async with Agent(ScriptedModel(call("act"), "Done."), tools=[act], store=tmp_path / "new" / "s.db") as agent:
+        await agent.run("Go.")
+        assert {stat.S_IMODE(path.stat().st_mode) for path in (tmp_path / "new").iterdir()} == {0o600}
+    assert order == ["sync", "effect"]
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        ("PRAGMA user_version = 99", "newer Turnwheel"),
+        ("PRAGMA application_id = 7", "another program's"),
+        (None, "not a database"),
+    ],
+)
+async def test_a_store_that_cannot_be_used_says_why_and_is_left_alone(tmp_path, damage, message):
+    await Agent(ScriptedModel("Hi."), store=(path := tmp_path / "s.db")).run("Go.")
+    if damage:
+        with closing(sqlite3.connect(path)) as db:
+            db.execute(damage)
+    else:
+        path.write_text("Not SQLite at all. " * 20)
+    before = path.read_bytes()
+    with pytest.raises(StoreError, match=message):
+        await Agent(ScriptedModel(), store=path).run("Go.")
+    assert path.read_bytes() == before
+
+
+async def test_a_store_that_fails_during_a_turn_gives_a_result_and_loses_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(database, "BUSY_SECONDS", 0.05)
+    async with Agent(ScriptedModel(), store=(path := tmp_path / "s.db")) as agent:
+        await agent.session("s")
+    with closing(sqlite3.connect(path, isolation_level=None)) as other:
+
+        def lock(seen):
+            other.execute("BEGIN IMMEDIATE")
+            return "Lost."
+
+        async with Agent(ScriptedModel(lock, "Found."), store=path) as agent:
+            session = await agent.session("s")
+            result = await (await session.send("Go."))
+            assert (result.outcome, result.error.code) == ("failed", "store_error")
+            other.execute("ROLLBACK")
+            assert (await (await session.resume())).text == "Found."
+
+
+async def test_no_damaged_entry_makes_a_session_unusable(provider, tmp_path):
+    def agent(path):
+        return Agent(provider.model("anthropic"), tools=[tool(lambda: "ok", name="act")], store=path)
+
+    provider.script(Reply("Acting.", [call("act"), call("act")]), then="Done.")
+    for prompt in ("First.", "Second."):
+        last = await agent(tmp_path / "s.db").run(prompt, session_id="s")
+    provider.allow_rewrite(float("inf"))
+    for seq in range(1, last.seq + 1):
+        (path := tmp_path / f"{seq}.db").write_bytes((tmp_path / "s.db").read_bytes())
+        with closing(sqlite3.connect(path)) as db, db:
+            db.execute("UPDATE entries SET body = x'00ff' WHERE place & 65535 = ?", (seq,))
+        async with agent(path) as damaged:
+            session = await damaged.session("s")
+            assert (await (await session.send("Third."))).text == "Done."
+            assert (await collect(session.events()))[seq - 1].code == "damaged_entry"
