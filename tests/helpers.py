@@ -9,6 +9,7 @@ import threading
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 from turnwheel import RetryPolicy
@@ -58,9 +59,9 @@ async def first(turn, kind):
     raise AssertionError(f"the turn had no {kind} event")
 
 
-def is_running(pid):
-    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True, check=False).stdout
-    return bool(state.strip()) and not state.strip().startswith("Z")
+def processes_in(folder):
+    """The live processes that work in a folder."""
+    return [each for each in psutil.process_iter(["cwd"]) if each.info["cwd"] == str(folder)]
 
 
 def require_program(name):

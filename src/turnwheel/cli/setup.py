@@ -57,7 +57,7 @@ class Flags:
         rules = {"allow": self.allow, "ask": self.ask, "deny": self.deny}
         there = table.get("permissions", {})
         added = {key: list(dict.fromkeys([*there.get(key, ()), *more])) for key, more in rules.items() if more}
-        return overlay(table, checked(Layer("the command line", {"permissions": added})).table)
+        return overlay(table, checked(Layer("the command line", {"permissions": added})).table) if added else table
 
 
 @dataclass(frozen=True, slots=True)

@@ -114,6 +114,7 @@ async def _attend(session: Session, flags: Flags, begin: Callable[[], Awaitable[
     controls = _Controls(session)
     printer = Printer(flags.output_format, partial(controls.post, partial(session.suspend, "closed pipe")))
     controls.handle_signals()
+    printed: set[str] = set()
     try:
         turn: Turn | None = await begin()
         obeying = asyncio.create_task(controls.obey())
@@ -123,7 +124,8 @@ async def _attend(session: Session, flags: Flags, begin: Callable[[], Awaitable[
             async for event in turn:
                 printer.put(event)
             result = await turn
-            turn = turn.following() or await controls.late_turn(result)
+            printed.add(result.turn_id)
+            turn = turn.following() or await controls.late_turn(printed)
         obeying.cancel()
     finally:
         await asyncio.to_thread(printer.finish)
@@ -154,11 +156,10 @@ class _Controls:
             finally:
                 self._orders.task_done()
 
-    async def late_turn(self, result: Result) -> Turn | None:
+    async def late_turn(self, printed: set[str]) -> Turn | None:
         """A turn started by a steer that came just as the last one ended."""
         await self._orders.join()
-        steered, self._steered = self._steered, None
-        return steered if steered and steered.id != result.turn_id and not result.undelivered else None
+        return self._steered if self._steered and self._steered.id not in printed else None
 
     def handle_signals(self) -> None:
         # Not the event loop's handlers: a second Ctrl-C must work even if the loop is stuck.

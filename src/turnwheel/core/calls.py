@@ -19,7 +19,6 @@ from turnwheel.core.gate import NotRunError, admit
 from turnwheel.core.outputs import stored_result
 from turnwheel.core.parts import ToolCall
 from turnwheel.core.questions import ask
-from turnwheel.core.requests import ask_model
 from turnwheel.core.state import OUTCOME_UNKNOWN
 from turnwheel.core.text import fenced, stable_id, valid_text
 from turnwheel.core.tool import Output, Workspace
@@ -220,4 +219,4 @@ class ToolContext:
     async def ask_model(self, prompt: str, *, instructions: str = "", model: str | None = None) -> str:
         """A one-off model call, within the turn's budget and outside its history."""
         purpose = f"tool:{self.admitted.name}"
-        return await ask_model(self.turn, prompt, instructions=instructions, model=model, purpose=purpose)
+        return await self.turn.ask_model(prompt, instructions=instructions, model=model, purpose=purpose)

@@ -13,6 +13,7 @@ from turnwheel.core.definition import Definition
 from turnwheel.core.ending import Ending, EndTurn
 from turnwheel.core.errors import UsageError
 from turnwheel.core.extension import Extension
+from turnwheel.core.history import History
 from turnwheel.core.inbox import Decision, Input, Mail, Stop
 from turnwheel.core.log import Log
 from turnwheel.core.model import DEFAULT_MODEL, DEFAULT_OUTPUT_CAP, ModelClient, Request
@@ -142,6 +143,17 @@ class TurnContext:
         return Request(
             self.model, self.state.history, definition.instructions, definition.tools, text_only, self.output_cap
         )
+
+    async def ask_model(
+        self, prompt: str, *, instructions: str = "", model: str | None = None, purpose: str = "extension"
+    ) -> str:
+        """A one-off question to a model, within the turn's budget and outside its history."""
+        from turnwheel.core.requests import call_model  # which is built on this class
+
+        client = self.agent.models.get(model) if model else self.model
+        history = History([self.log.secrets.clean(e.Message("user", [Text(prompt)]))])
+        request = Request(client, history, instructions, max_output_tokens=client.max_output_tokens, purpose=purpose)
+        return (await call_model(self, request)).text
 
     def extends_history(self, request: Request) -> bool:
         """Whether the request is the session's own, as the log has it."""

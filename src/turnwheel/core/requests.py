@@ -7,7 +7,6 @@ import msgspec
 
 from turnwheel.core import events as e
 from turnwheel.core.context import TurnContext
-from turnwheel.core.history import History
 from turnwheel.core.model import ModelError, Reply, Request, Tally
 from turnwheel.core.parts import Part, Text, ToolCall
 from turnwheel.core.text import new_id, valid_text
@@ -47,16 +46,6 @@ async def take_step(turn: TurnContext, *, text_only: bool) -> None:
         )
     )
     turn.partial_text.clear()
-
-
-async def ask_model(
-    turn: TurnContext, prompt: str, *, instructions: str = "", model: str | None = None, purpose: str = "extension"
-) -> str:
-    """A one-off question to a model, within the turn's budget and outside its history."""
-    client = turn.agent.models.get(model) if model else turn.model
-    history = History([turn.log.secrets.clean(e.Message("user", [Text(prompt)]))])
-    request = Request(client, history, instructions, max_output_tokens=client.max_output_tokens, purpose=purpose)
-    return (await call_model(turn, request)).text
 
 
 async def call_model(turn: TurnContext, request: Request) -> Reply:

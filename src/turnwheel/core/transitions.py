@@ -182,7 +182,9 @@ def _open_call(turn: TurnState, call_id: str, name: str, parent_id: str | None) 
 
 def _start_call(state: State, turn: TurnState, entry: e.ToolStarted) -> None:
     if call := _open_call(turn, entry.call_id, entry.name, entry.parent_call_id):
-        call.started, call.question = entry, None
+        call.started = entry
+        if call.question and call.question.kind == "approval":  # the rules have changed, and no longer ask
+            call.question = None
 
 
 def _finish_call(state: State, turn: TurnState, entry: e.ToolFinished) -> None:

@@ -118,13 +118,12 @@ def _check_keys(layer: Layer, table: Table, struct: type[Settings], path: tuple[
 def _nearest(path: tuple[str, ...], siblings: Table) -> str:
     """The right name in the wrong table is nearer than any other name in this one."""
     name = path[-1]
-    if not difflib.get_close_matches(name, siblings, 1, 0.8):
-        if name in Manifest.__struct_fields__:
-            return name
-        for field in msgspec.structs.fields(Manifest):
-            kinds = (field.type, *(typing.get_args(field.type) if field.name == "model" else ()))
-            if any(name in getattr(kind, "__struct_fields__", ()) for kind in kinds):
-                return f"{field.name}.{name}"
+    if name in Manifest.__struct_fields__:
+        return name
+    for field in msgspec.structs.fields(Manifest):
+        kinds = (field.type, *(typing.get_args(field.type) if field.name == "model" else ()))
+        if any(name in getattr(kind, "__struct_fields__", ()) for kind in kinds):
+            return f"{field.name}.{name}"
     return ".".join((*path[:-1], difflib.get_close_matches(name.lower(), siblings, 1, 0)[0]))
 
 

@@ -28,6 +28,7 @@ class Provider(Script):
         self.stored: dict[str, list[Item]] = {}
         """The Responses conversations that the server keeps. Clear it to make the server forget."""
         self.closing = threading.Event()
+        self._paused = False
         self._serials = itertools.count(1)
         self._sealed: dict[tuple[str, str], tuple[str, list[Item]]] = {}
         self.server = _Server(self)
@@ -60,7 +61,11 @@ class Provider(Script):
             opening = sum(item.kind == "system" for item in request.items[:1])
             request.items[opening:opening] = self.stored[previous]
         self._check_thinking(request)
-        return self.answer(request)
+        prefilled = request.wire == MESSAGES and request.body["messages"][-1]["role"] == "assistant"
+        require(not prefilled or self._paused, "The conversation must end with a user message")
+        answer = self.answer(request)
+        self._paused = isinstance(answer, Raw) and any(b"pause_turn" in piece for piece in answer.pieces)
+        return answer
 
     def _check_thinking(self, request: Seen) -> None:
         for index, item in enumerate(request.items):

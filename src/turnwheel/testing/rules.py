@@ -80,7 +80,6 @@ def read_messages(body: Json) -> Iterator[Item]:
     messages = body["messages"]
     require(body["max_tokens"] > 0, "max_tokens: must be greater than 0")
     require(messages[0]["role"] == "user", 'messages: first message must use the "user" role')
-    require(messages[-1]["role"] != "assistant", "The conversation must end with a user message")
     require(cache_markers(body) <= 4, "A maximum of 4 blocks with cache_control may be provided")
     if body.get("system"):
         yield from read_content("system", body["system"])

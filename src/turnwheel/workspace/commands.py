@@ -68,7 +68,7 @@ class Command:
         self._unread: Unread | None = Unread()
         self._held = ""
         self._to_write = bytearray()
-        self._close_after_write = False
+        self._close_after_write = self._mid_line = False
         self._output_ended = asyncio.Event()
         self._spawn(argv, cwd, env, reaper)
         self._loop.add_reader(self._output, self._read)
@@ -157,8 +157,10 @@ class Command:
 
     def write(self, text: str, *, eof: bool) -> None:
         self._to_write += text.encode()
+        self._mid_line = not text.endswith(("\n", "\r")) if text else self._mid_line
         if eof and self.kind == "tty":
-            self._to_write += b"\x04" if not text or text.endswith("\n") else b"\x04\x04"  # the first ends the line
+            self._to_write += b"\x04" * (1 + self._mid_line)  # in the middle of a line, the first only ends the line
+            self._mid_line = False
         self._close_after_write = eof and self.kind == "pipe"
         if self._input is not None:
             self._loop.add_writer(self._input, self._write)

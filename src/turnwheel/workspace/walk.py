@@ -1,16 +1,20 @@
 """Listing the files of a tree that `.gitignore` does not exclude, by the rules that ripgrep follows."""
 
+import contextlib
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from pathspec import GitIgnoreSpec
+from turnwheel.workspace.globs import glob_regex
 
 
 class _Rules(NamedTuple):
     base: str
-    spec: GitIgnoreSpec
+    pattern: re.Pattern[str]
+    """A group for each rule, the last first, since the last that matches decides. A folder's path ends in a slash."""
+    ignores: list[bool]
 
 
 class Found(NamedTuple):
@@ -59,19 +63,20 @@ def _read_rules(path: Path, base: str) -> list[_Rules]:
         lines = path.read_text("utf-8-sig", "replace").splitlines() if path.is_file() else []
     except OSError:
         return []
-    return [_Rules(base.rstrip("/") + "/", GitIgnoreSpec.from_lines(filter(_is_legal, lines)))] if lines else []
-
-
-def _is_legal(line: str) -> bool:
-    try:
-        GitIgnoreSpec.from_lines([line], backend="simple")
-    except ValueError:
-        return False
-    return True
+    patterns, ignores = [], []
+    for line in reversed(lines):
+        rule = re.sub(r"(?<!\\)\s+$", "", line)
+        if not (body := rule.removeprefix("!").removesuffix("/")) or rule.startswith("#"):
+            continue
+        with contextlib.suppress(ValueError):  # git passes over a malformed rule too
+            regex = glob_regex(body.removeprefix("/") if "/" in body else f"**/{body}")
+            patterns.append(f"({regex}(?<!/)/{'' if rule.endswith('/') else '?'})")
+            ignores.append(not rule.startswith("!"))
+    return [_Rules(base.rstrip("/") + "/", re.compile("|".join(patterns)), ignores)] if patterns else []
 
 
 def _is_ignored(path: str, rules: list[_Rules]) -> bool:
-    for base, spec in reversed(rules):
-        if (verdict := spec.check_file(path[len(base) :]).include) is not None:
-            return verdict
+    for base, pattern, ignores in reversed(rules):
+        if match := pattern.fullmatch(path, len(base)):
+            return ignores[(match.lastindex or 1) - 1]
     return False

@@ -1,0 +1,110 @@
+import pytest
+
+from turnwheel import Agent, UsageError
+from turnwheel.cli.setup import Flags, Setup
+from turnwheel.testing import Error
+
+MANIFEST = 'instructions = """Say\ncafé."""\n\n[model]\nname = "openai:x"\n\n[limits]\nsteps = 7\n'
+
+
+@pytest.fixture(autouse=True)
+def in_workspace(work, monkeypatch):
+    monkeypatch.chdir(work)
+
+
+def settings(**flags):
+    return Setup.for_new_turn(Flags(**flags), None).table
+
+
+def test_layers_stack_and_denials_add_up(cli, work):
+    cli.configure('[model]\nname = "openai:x"\neffort = "low"\n[limits]\nsteps = 9\n[permissions]\ndeny = ["a"]')
+    (work / "turnwheel.toml").write_text('[limits]\nsteps = 8\nseconds = 5\n[permissions]\ndeny = ["b"]')
+    (work / "agent.toml").write_text("[limits]\nseconds = 6\n[permissions]\ndeny = []")
+    table = settings(agent="agent.toml", deny=["c"], sets=["model.effort=high", "limits.tokens=3"])
+    assert table["limits"] == {"steps": 8, "seconds": 6, "tokens": 3}
+    assert (table["permissions"]["deny"], table["model"]["effort"]) == (["a", "b", "c"], "high")
+
+
+def test_another_providers_model_does_not_inherit_the_address_or_the_price(cli):
+    cli.configure('[model]\nname = "openai-chat:x"\nbase_url = "http://127.0.0.1:1"\nprice = {input = 0, output = 0}')
+    assert settings(model="anthropic:y")["model"] == {"name": "anthropic:y"}
+    assert settings(model="openai-chat:y")["model"].keys() == {"name", "base_url"}
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        MANIFEST.encode("utf-8-sig"),
+        MANIFEST.replace("\n", "\r\n").encode(),
+        MANIFEST.encode("utf-16"),
+        MANIFEST.encode("utf-16-be"),
+    ],
+)
+def test_a_manifest_reads_the_same_however_it_was_saved(work, data):
+    (work / "turnwheel.toml").write_bytes(data)
+    assert settings() == {"instructions": "Say\ncafé.", "model": {"name": "openai:x"}, "limits": {"steps": 7}}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (b"[limits]\n\nstepz = 3", r"turnwheel.toml, line 3: unknown key `limits.stepz`.*`limits.steps`"),
+        (b'mode = "full"', r"line 1.*`permissions.mode`"),
+        (b'[alternates.fast]\nnmae = "x"', r"line 2.*`alternates.fast.name`"),
+        (b'[limits]\nsteps = "3"', r"line 2: `limits.steps`: Expected `int`"),
+        (b"[limits]\nusd = -1", r"`usd` must be a number of 0 or more"),
+        (b'[permissions]\nmode = "yolo"', r"Use one of read-only"),
+        (b'model = "openai:x"', r"Expected a table"),
+        (b'[model]\napi_key = "sk-1"', r"may not hold a key"),
+        (b"[model]\nname = openai", r"not valid TOML.*line 2"),
+        (b'\ninstructions = "caf\xe9"', r"line 2 is not UTF-8"),
+    ],
+)
+def test_a_mistake_is_named_with_its_file_and_line(work, text, message):
+    (work / "turnwheel.toml").write_bytes(text)
+    with pytest.raises(UsageError, match=message):
+        settings(model="openai:x")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '[model]\nbase_url = "http://127.0.0.1:1"',
+        '[alternates.a]\nname = "openai:x"\napi_key_env = "AWS_SECRET"',
+        '[permissions]\nmode = "full"',
+        '[permissions]\nallow = ["exec_command"]',
+        "[permissions]\nask = []",
+        "[limits]\nsteps = 10",
+    ],
+)
+def test_a_workspace_widens_nothing_until_that_content_is_trusted(cli, work, text):
+    cli.configure('[model]\nname = "openai:x"\n[limits]\nsteps = 9\n[permissions]\nask = ["write_file"]')
+    (work / "turnwheel.toml").write_text(text)
+    with pytest.raises(UsageError, match="is not trusted"):
+        settings()
+    once = settings(trust=True)
+    cli("trust")
+    assert settings() == once
+    (work / "turnwheel.toml").write_text(f'instructions = "New."\n{text}')
+    with pytest.raises(UsageError, match="has changed since"):
+        settings()
+
+
+async def test_from_file_builds_what_the_command_line_would(cli, provider, work):
+    model = f'[model]\nname = "openai-chat:m"\nbase_url = "{provider.base_url()}"'
+    (work / "agent.toml").write_text(f'instructions = "Be exact."\ntools = ["grep"]\n{model}')
+    requests = provider.script(then="Done.")
+    await Agent.from_file("agent.toml").run("Go.", session_id="python")
+    cli("run", "Go.", "--agent", "agent.toml")
+    assert requests[0].prefix() == requests[1].prefix()
+    assert (list(requests[0].tools), "python" in cli("sessions").stdout) == (["grep"], True)
+
+
+def test_a_key_written_in_a_header_is_not_stored_but_resume_finds_it(cli, provider):
+    model = f'[model]\nname = "openai-chat:m"\nbase_url = "{provider.base_url()}"'
+    cli.configure(f'{model}\nheaders = {{ api-key = "literal-0123456789" }}')
+    requests = provider.script(Error(400), "Done.")
+    cli("run", "Go.", "--session-id", "s", status=1)
+    cli.resume()
+    assert requests[1].headers["api-key"] == "literal-0123456789"
+    assert b"literal-0123" not in (cli.home / "sessions.db").read_bytes()

@@ -1,0 +1,126 @@
+import asyncio
+import gzip
+import socket
+import time
+
+import pytest
+from helpers import collect
+from wires import read_request, socket_server
+
+from turnwheel import UsageError
+from turnwheel.testing import call
+from turnwheel.tools import fetch
+
+PAGE = "<html><script>evil()</script><h1>Café</h1><p>See <a href='/next'>this</a>.</p>".encode("latin-1")
+
+
+@pytest.fixture
+async def site():
+    """A local site, which lists the paths that were asked for."""
+    asked = []
+
+    async def handle(reader, writer):
+        asked.append(path := (await read_request(reader)).split()[1])
+        head, body = {
+            "/page": (
+                "200 OK\r\ncontent-type: text/html; charset=latin-1\r\ncontent-encoding: gzip",
+                gzip.compress(PAGE),
+            ),
+            "/hop": ("302 Found\r\nlocation: /page", b""),
+            "/loop": ("302 Found\r\nlocation: /loop", b""),
+            "/away": (f"302 Found\r\nlocation: http://localhost:{port}/secret", b""),
+            "/file": ("302 Found\r\nlocation: file:///etc/hostname", b""),
+            "/zip": ("200 OK\r\ncontent-type: application/zip", b"PK"),
+        }.get(path, ("200 OK" if path in ("/endless", "/slow") else "404 Not Found", b"text"))
+        writer.write(f"HTTP/1.1 {head}\r\n\r\n".encode() + body)
+        while path == "/endless":
+            writer.write(b"x" * 65536)
+            await writer.drain()
+            await asyncio.sleep(0)
+        if path == "/slow":
+            await reader.read()
+
+    async with socket_server(handle) as port:
+        yield port, asked
+
+
+LISTED = {"mode": "full", "network": ["127.0.0.1"], "unattended": "deny"}
+
+
+@pytest.mark.parametrize(
+    ("path", "wanted"),
+    [
+        ("/hop", "# Café\n\nSee [this](http://127.0.0.1:{port}/next)."),
+        ("/loop", "redirects more than"),
+        ("/away", "whose host is not allowed"),
+        ("/file", "not allowed"),
+        ("/zip", "not text"),
+        ("/missing", "answered 404"),
+        ("/endless", "Only the first 2 MB"),
+    ],
+)
+async def test_fetching(run, site, path, wanted):
+    port, asked = site
+    (result,) = await run(call("web_fetch", url=f"http://127.0.0.1:{port}{path}"), permissions=LISTED)
+    assert wanted.format(port=port) in result.output
+    assert "evil" not in result.output
+    assert "/secret" not in asked
+
+
+async def test_a_slow_page_times_out(run, site, monkeypatch):
+    monkeypatch.setattr(fetch, "MAX_SECONDS", 0.1)
+    (result,) = await run(call("web_fetch", url=f"http://127.0.0.1:{site[0]}/slow"), permissions=LISTED)
+    assert "did not finish" in result.output
+
+
+async def test_an_unlisted_host_needs_approval(run, site):
+    port, asked = site
+    urls = [f"http://localhost:{port}/page", f"http://127.0.0.1@localhost:{port}/page", "file:///etc/hostname"]
+    results = await run([call("web_fetch", url=url) for url in urls], permissions=LISTED)
+    assert ([result.output[:9] for result in results], asked) == (["[refused]"] * 3, [])
+    assert "Café" in (await run(call("web_fetch", url=urls[0]), on_question=lambda question: True))[0].output
+
+
+async def test_a_listed_name_may_not_resolve_to_a_private_address(run, site, monkeypatch):
+    resolve = socket.getaddrinfo
+    monkeypatch.setattr(socket, "getaddrinfo", lambda host, *rest, **more: resolve("127.0.0.1", *rest, **more))
+    (result,) = await run(
+        call("web_fetch", url=f"http://a.docs.invalid:{site[0]}/page"), permissions={"network": ["*.docs.invalid"]}
+    )
+    assert ("private address" in result.output, site[1]) == (True, [])
+
+
+async def test_the_plan_reaches_front_ends(run):
+    items = [{"text": "Read", "status": "completed"}, {"text": "Write", "status": "pending"}]
+    (result,) = await run(call("todo", items=items), permissions="read-only")
+    assert (result.details, result.output) == ({"plan": items}, "[x] Read\n[ ] Write")
+
+
+async def test_ask_user_parks_and_the_answer_is_not_fenced(provider, make_agent):
+    requests = provider.script(call("ask_user", question="Which colour?"), "Done.")
+    async with make_agent() as agent:
+        session = await agent.session()
+        (question,) = (await (await session.send("Paint."))).questions
+        assert (question.kind, question.prompt) == ("question", "Which colour?")
+        with pytest.raises(UsageError, match="in words"):
+            await session.answer(question.id, allow=True)
+        await session.answer(question.id, text="Green.")
+        assert (await (await session.resume())).text == "Done."
+    assert requests[1].results == ["Green."]
+
+
+@pytest.mark.parametrize("attended", [True, False])
+async def test_a_question_with_a_time_limit_fails_as_input_timeout(provider, make_agent, attended):
+    async def never(question):
+        await asyncio.Future()
+
+    provider.script(call("ask_user", question="Well?", timeout_seconds=0.2))
+    async with make_agent(on_question=never if attended else None) as agent:
+        session = await agent.session()
+        result = await (await session.send("Go."))
+        if not attended:
+            await asyncio.sleep(result.questions[0].expires_at - time.time())
+            with pytest.raises(UsageError, match="run out"):
+                await session.answer(result.questions[0].id, text="Late.")
+            result = (await collect(await session.resume()))[-1]
+    assert (result.outcome, result.error.code) == ("failed", "input_timeout")

@@ -1,0 +1,129 @@
+import os
+import subprocess
+
+import pytest
+from helpers import HOLD, collect, of_type, require_program, shell
+
+from turnwheel import UsageError
+from turnwheel.testing import call
+from turnwheel.workspace import snapshots
+
+
+@pytest.fixture(autouse=True)
+def rewrites(provider):
+    require_program("git")
+    provider.allow_rewrite(float("inf"))
+
+
+def sh(work, script):
+    subprocess.run(["sh", "-ec", script], cwd=work, check=True)
+
+
+def contents(root):
+    def state(path):
+        return (
+            os.readlink(path)
+            if path.is_symlink()
+            else (path.read_bytes(), path.stat().st_mode)
+            if path.is_file()
+            else "folder"
+        )
+
+    return {str(path.relative_to(root)): state(path) for path in root.rglob("*")}
+
+
+@pytest.fixture
+async def session(make_agent, provider):
+    async with make_agent() as agent:
+        session = await agent.session()
+
+        async def turn(*steps):
+            provider.script(*steps, "Done.")
+            return await collect(await session.send(f"Prompt {len(await collect(session.events()))}."))
+
+        session.turn, session.rewind = turn, lambda *arguments, **options: agent.rewind(session, *arguments, **options)
+        yield session
+
+
+async def test_rewind_restores_all_that_a_command_did_and_can_be_undone(session, provider, work):
+    sh(
+        work,
+        r"""
+        git init -q; echo '* text=auto eol=crlf' > .gitattributes; git init -q nested; echo n > nested/file
+        printf 'a\r\nb\n' > mixed; echo k > private; chmod 600 private; echo x > tool; ln -s mixed link
+        mkdir folder; echo f > folder/file; echo w > 'odd
+name'""",
+    )
+    await session.turn(call("write_file", path="first", content="1"))
+    before = contents(work)
+    await session.turn(
+        shell("""
+        echo changed | tee mixed nested/file odd*; rm private link; echo file > link; chmod +x tool
+        rm -r folder; echo file > folder; mkdir -p new/deep; echo new > new/deep/file""")
+    )
+    await session.turn(call("todo", items=[{"text": "Regret"}]), call("write_file", path="first", content="3"))
+    after, history = contents(work), provider.requests[-1].items
+    planned = await session.rewind(2, dry_run=True)
+    assert (contents(work), planned.removed) == (after, ["folder", "new/deep/file"])
+    assert await session.rewind(2) == planned
+    assert contents(work) == before
+    await session.rewind(None)
+    assert contents(work) == after
+    await session.turn()
+    assert provider.requests[-1].items[: len(history)] == history
+    assert (await session.rewind(2)).turns == 1
+    (*_, edited) = of_type(await session.turn(call("edit_file", path="first", old="1", new="2")), "tool_finished")
+    assert (edited.is_error, len(provider.requests[0].results)) == (False, 1)
+    with pytest.raises(UsageError, match="the session has 2"):
+        await session.rewind(3)
+
+
+async def test_the_users_own_edits_are_kept_unless_forced(session, work):
+    sh(work, "for name in later between untouched agents; do echo old > $name; done")
+    await session.turn(shell("echo agent | tee later between agents"))
+    sh(work, "echo user >> between; echo user > untouched; echo user > added")
+    await session.turn(shell("echo again >> between"))
+    sh(work, "echo user >> later")
+    mine = contents(work)
+    report = await session.rewind(1)
+    assert (report.restored, report.kept) == (["agents"], ["between", "later"])
+    await session.rewind(None)
+    await session.rewind(1, force=True)
+    assert {name: (work / name).read_text() for name in os.listdir(work)} == (
+        dict.fromkeys(("later", "between", "agents"), "old\n") | dict.fromkeys(("untouched", "added"), "user\n")
+    )
+    await session.rewind(None)
+    assert contents(work) == mine
+
+
+async def test_an_ignored_file_is_never_touched_even_if_the_agent_unignored_it(session, work):
+    sh(work, "printf '.env\\ncache/\\n' > .gitignore; echo secret > .env; mkdir cache; echo c > cache/file")
+    await session.turn(shell("rm .gitignore; echo changed > cache/file"))
+    assert (await session.rewind(1)).restored == [".gitignore"]
+    assert ((work / ".env").read_text(), (work / "cache/file").read_text()) == ("secret\n", "changed\n")
+
+
+async def test_a_turn_that_only_reads_takes_no_snapshot(session):
+    assert of_type(await session.turn(call("glob", pattern="*")), "record") == []
+
+
+async def test_a_workspace_too_large_gets_one_notice(session, work, monkeypatch):
+    monkeypatch.setattr(snapshots, "MAX_FILES", 2)
+    sh(work, "touch a b c")
+    events = [*await session.turn(shell("rm a; touch d")), *await session.turn(shell("true"))]
+    assert ["too large" in notice.message for notice in of_type(events, "notice")] == [True]
+    report = await session.rewind(1)
+    assert (report.turns, len(report.problems)) == (0, 1)
+
+
+def test_rewind_from_the_command_line_after_a_crash(cli, provider, work):
+    (work / "a").write_text("old")
+    provider.script(shell(f"echo new > a; {HOLD}", yield_time_ms=30_000))
+    process = cli.start("Go.")
+    cli.until_held()
+    cli("rewind", "s", "--to-turn", 1, status=2)  # busy
+    process.kill()
+    assert "restore a" in cli("rewind", "s", "--to-turn", 1).stdout
+    assert (work / "a").read_text() == "old"
+    cli("delete", "s")
+    assert not list(cli.home.glob("*snapshots/*"))

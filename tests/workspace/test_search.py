@@ -1,0 +1,110 @@
+import os
+import random
+import subprocess
+
+import pytest
+from helpers import require_program
+
+from turnwheel.testing import call
+from turnwheel.workspace import search
+
+TREE = {
+    ".gitignore": b"build/\n*.log\n!keep.log\n/top.txt\n[broken\n",
+    ".hidden/a.py": b"needle\n",
+    "build/b.py": b"needle\n",
+    "drop.log": b"needle\n",
+    "keep.log": b"needle\r\n",
+    "top.txt": b"needle\n",
+    "src/.gitignore": b"gen_*\n",
+    "src/top.txt": b"Needle\n",
+    "src/gen_x.py": b"needle\n",
+    "src/deep/c.ts": b"hay\nneedle and more\n",
+    "src/binary.bin": b"needle\n" + b"x" * 100_000 + b"\0",
+    "src/utf16.txt": "needle é\n".encode("utf-16"),
+    "src/latin é.txt": b"caf\xe9 needle\n",
+}
+SEARCHES = [
+    (call("glob", pattern="*.py"), [".hidden/a.py"]),
+    (call("glob", pattern="src/*.{txt,ts}"), ["src/latin é.txt", "src/top.txt", "src/utf16.txt"]),
+    (call("glob", pattern="**/[!a-b].??", path="src"), ["src/deep/c.ts"]),
+    (call("glob", pattern="*.log"), ["keep.log"]),
+    (call("grep", pattern="^needle$"), [".hidden/a.py:1: needle", "keep.log:1: needle"]),
+    (call("grep", pattern="(?i)^needle$", path="src"), ["src/top.txt:1: Needle"]),
+    (call("grep", pattern="needle(?= and)"), ["src/deep/c.ts:2: needle and more"]),
+    (
+        call("grep", pattern=r"needle \p{L}$|caf. ", glob="*.txt"),
+        ["src/latin é.txt:1: caf\ufffd needle", "src/utf16.txt:1: needle é"],
+    ),
+    (call("grep", pattern="needle", path="drop.log"), ["drop.log:1: needle"]),
+    (call("grep", pattern="--files"), ["No matches."]),
+]
+
+
+def plant(root, tree):
+    for name, data in tree.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(data)
+
+
+@pytest.fixture(params=["ripgrep", "python"])
+def engine(request, monkeypatch):
+    if request.param == "ripgrep":
+        require_program("rg")
+    else:
+        monkeypatch.setenv("PATH", "")
+
+
+@pytest.mark.parametrize("repository", [True, False])
+async def test_searches_respect_gitignore_and_agree(run, provider, work, engine, repository):
+    plant(work, TREE | ({".git/needle.py": b"needle\n"} if repository else {}))
+    os.mkfifo(work / "pipe.py")
+    (work / "link.py").symlink_to("keep.log")
+    await run([each for each, _ in SEARCHES], permissions={"fence": False})
+    assert [result.split("\n") for result in provider.requests[1].results] == [wanted for _, wanted in SEARCHES]
+
+
+async def test_results_are_bounded_and_bad_patterns_explained(run, work, engine):
+    plant(work, {f"{n:03}.txt": b"x" * 5000 for n in range(250)})
+    results = await run(
+        [call("glob", pattern="*"), call("grep", pattern="x"), call("grep", pattern="("), call("glob", pattern="{")],
+        limits={"tool_output_chars": 10**6},
+    )
+    by_name = {(result.name, result.is_error): result for result in results}
+    for name in ("glob", "grep"):
+        assert [line[:3] for line in by_name[name, False].output.split("\n")] == [f"{n:03}" for n in range(200)]
+        assert "first 200" in by_name[name, False].advice
+        assert "not a valid" in by_name[name, True].output
+
+
+async def test_a_runaway_pattern_times_out(run, work, monkeypatch):
+    monkeypatch.setattr(search, "SEARCH_SECONDS", 0.2)
+    plant(work, {"f": b"a" * 80 + b"!"})
+    assert "simplify the pattern" in (await run(call("grep", pattern=r"^(a|aa)+(?=b)\1")))[0].output
+
+
+@pytest.mark.parametrize("seed", range(40))
+async def test_random_ignore_rules_give_what_git_gives(work, seed, monkeypatch):
+    require_program("rg")
+    rng = random.Random(seed)
+
+    def path(names, most):
+        return "/".join(rng.choices(names, k=rng.randint(1, most)))
+
+    def rule():
+        return (
+            rng.choice(["", "", "!"])
+            + rng.choice(["", "/", "**/"])
+            + path(["a", "b", "*", "x.py", "*.txt"], 2)
+            + rng.choice(["", "", "/", "/**"])
+        )
+
+    tree = {f"{path('ab', 3)}/{rng.choice(['x.py', 'y.txt'])}": b"" for _ in range(25)}
+    plant(
+        work,
+        tree | {f"{folder}.gitignore": "\n".join(rule() for _ in range(4)).encode() for folder in ("", "a/", "b/a/")},
+    )
+    subprocess.run(["git", "init", "-q"], cwd=work, check=True)  # noqa: ASYNC221
+    listed = subprocess.check_output(["git", "ls-files", "-o", "--exclude-standard"], cwd=work, text=True).split()  # noqa: ASYNC221
+    with_ripgrep = await search.find_files(work, "**", 1000)
+    monkeypatch.setenv("PATH", "")
+    assert with_ripgrep.lines == (await search.find_files(work, "**", 1000)).lines == sorted(listed)
