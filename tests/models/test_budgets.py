@@ -61,7 +61,7 @@ async def test_every_ceiling_lowers_the_cap_and_then_refuses_before_sending(prov
     assert result.usage.total_tokens <= 5000
     assert requests[0].output_cap == 2000 > requests[-1].output_cap
     provider.script(then="Done.")
-    again, elsewhere = await agent.run("Again.", session_id="s"), await agent.run("Other. " * 300, session_id="other")
+    again, elsewhere = await agent.run("Again.", session_id="s"), await agent.run("Other. " * 1000, session_id="other")
     assert [again.outcome == "completed", elsewhere.outcome == "completed"] == ["_" not in limit, "daily" not in limit]
 
 
