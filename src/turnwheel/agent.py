@@ -26,7 +26,9 @@ from turnwheel.core.tool import Tool
 from turnwheel.core.turn import Turn
 from turnwheel.extensions.budget import Budget
 from turnwheel.extensions.deadline import Deadline
-from turnwheel.extensions.permissions import Mode, Permissions, Policy
+from turnwheel.extensions.leases import Leases
+from turnwheel.extensions.permissions.policy import Policy
+from turnwheel.extensions.permissions.settings import Mode, Permissions
 from turnwheel.extensions.prompt_watch import PromptWatch
 from turnwheel.extensions.retries import Retries
 from turnwheel.extensions.structured import StructuredOutput
@@ -36,11 +38,13 @@ from turnwheel.models.presets import KEY_VARIABLES
 from turnwheel.stores import open_store
 from turnwheel.tools.function import FunctionTool
 from turnwheel.tools.pager import Pager
-from turnwheel.workspace.folder import Folder
+from turnwheel.workspace.folder import Folder, workspace_root
 
 if TYPE_CHECKING:
+    from turnwheel.extensions.hooks.settings import GivenHooks
     from turnwheel.extensions.rewind import Rewind
-    from turnwheel.tools.shell import ShellSettings
+    from turnwheel.tools.launching import ShellSettings
+    from turnwheel.workspace.sandbox.confine import Sandbox
 
 S = TypeVar("S", bound=Settings)
 AnyModel = Model | ModelClient | str
@@ -76,6 +80,9 @@ class Agent:
         extensions: Iterable[Extension] = (),
         on_question: OnQuestion | None = None,
         output: Any = None,
+        hooks: "GivenHooks | None" = None,
+        private_paths: Iterable[str | os.PathLike[str]] = (),
+        control_files: Iterable[str | os.PathLike[str]] = (),
     ) -> None:
         model = model if isinstance(model, Model | ModelClient) else Model(model)
         is_small = isinstance(model, Model) and model.is_small
@@ -86,15 +93,20 @@ class Agent:
         self.permissions = _settings(
             Permissions, {"mode": permissions} if isinstance(permissions, str) else permissions
         )
-        folder = None if workspace is None else Folder(workspace)
+        root = None if workspace is None else workspace_root(workspace)
         structured = None if output is None else StructuredOutput(output)
         models = _models(model, alternates or {})
+        given = [each for each in (model, *(alternates or {}).values()) if isinstance(each, Model)]
+        private = [*map(Path, private_paths), *(Path(each.api_key_file) for each in given if each.api_key_file)]
+        folder, builtins = self._builtins(root, builtin_tools, shell, hooks, private, control_files, is_small=is_small)
         seams = [
             *([Deadline(self.limits.seconds)] if self.limits.seconds else []),
-            *self._builtins(folder, builtin_tools, shell, is_small=is_small),
+            *builtins,
             *_checked_extensions(extensions),
             *([structured] if structured else []),
-            Policy(self.permissions),
+            *self._hooks(hooks, root),
+            Policy(self.permissions, folder),
+            Leases(),
             Pager(from_start=folder is not None and builtin_tools is None and not is_small),
             Retries(),
             PromptWatch(),
@@ -119,16 +131,47 @@ class Agent:
         self._lifetime = Lifetime(self.definition)
 
     def _builtins(
-        self, folder: Folder | None, names: Collection[str] | None, shell: Any, *, is_small: bool
-    ) -> list[Extension]:
-        if folder is None and not names:
-            return []
-        from turnwheel.defaults import builtin_extensions, offered_tools
-        from turnwheel.tools.shell import ShellSettings
+        self,
+        root: Path | None,
+        names: Collection[str] | None,
+        shell: Any,
+        hooks: "GivenHooks | None",
+        private: list[Path],
+        control_files: Iterable[str | os.PathLike[str]],
+        *,
+        is_small: bool,
+    ) -> tuple[Folder | None, Sequence[Extension]]:
+        self.sandbox: Sandbox | None = None
+        if root is None and not names:
+            return None, []
+        from turnwheel import defaults
+        from turnwheel.extensions.hooks.settings import hooks_by_event
+        from turnwheel.tools.launching import ShellSettings
 
-        offered = offered_tools(names, is_small=is_small, has_workspace=folder is not None)
+        offered = defaults.offered_tools(names, is_small=is_small, has_workspace=root is not None)
+        folder = None
+        if root:
+            commands = [
+                hook.command
+                for listed in hooks_by_event(hooks or {}).values()
+                for hook in listed
+                if isinstance(hook.command, str)
+            ]
+            controls = [*map(Path, control_files), *defaults.files_run_by(commands, root)]
+            folder = defaults.open_folder(root, self.permissions, self.store, private, controls)
+            self.sandbox = defaults.open_sandbox(folder, self.permissions) if "exec_command" in offered else None
         settings = _settings(ShellSettings, shell)
-        return builtin_extensions(folder, offered, self.permissions, settings, self.store, is_small=is_small)
+        return folder, defaults.builtin_extensions(
+            folder, self.sandbox, offered, self.permissions, settings, self.limits, self.store, is_small=is_small
+        )
+
+    def _hooks(self, hooks: "GivenHooks | None", root: Path | None) -> list[Extension]:
+        if not hooks:
+            return []
+        from turnwheel.extensions.hooks.extension import Hooks
+        from turnwheel.extensions.hooks.settings import hooks_by_event
+
+        return [Hooks(hooks_by_event(hooks), root or Path.cwd(), run_commands=self.permissions.mode != "read-only")]
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], **overrides: Any) -> "Agent":

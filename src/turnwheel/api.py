@@ -14,20 +14,23 @@ from turnwheel.core.errors import (
     UsageError,
 )
 from turnwheel.core.events import Answer, Event, Question, Result
-from turnwheel.core.extension import Amend, Ask, Call, Deny, Extension, Skip
+from turnwheel.core.extension import Allow, Amend, Ask, Call, Deny, Extension, Skip
 from turnwheel.core.model import ModelClient, ModelError, Price, Reply, Request, RetryPolicy
 from turnwheel.core.parts import Image, Usage
 from turnwheel.core.session import Session
 from turnwheel.core.settings import Limits
 from turnwheel.core.store import SessionInfo, Store
-from turnwheel.core.tool import Effect, Output, Tool
+from turnwheel.core.tool import Access, Effect, Output, Tool
 from turnwheel.core.turn import Turn
-from turnwheel.extensions.permissions import Permissions
+from turnwheel.extensions.hooks.settings import Hook
+from turnwheel.extensions.permissions.settings import Permissions
 from turnwheel.models.config import Model
 from turnwheel.tools.function import tool
 
 __all__ = [
+    "Access",
     "Agent",
+    "Allow",
     "Amend",
     "Answer",
     "Ask",
@@ -38,6 +41,7 @@ __all__ = [
     "Ending",
     "Event",
     "Extension",
+    "Hook",
     "Image",
     "Limits",
     "Model",

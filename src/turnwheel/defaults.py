@@ -1,27 +1,37 @@
-"""The built-in extensions of an agent with a workspace. An agent without one imports none of this."""
+"""An agent's workspace, and the built-in extensions that come with it. An agent without them imports none of this."""
 
+import contextlib
 import difflib
+import shlex
 import tempfile
 import weakref
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from shutil import rmtree
 
 from turnwheel.core.errors import UsageError
 from turnwheel.core.extension import Extension
+from turnwheel.core.settings import Limits
 from turnwheel.core.store import Store
-from turnwheel.extensions.permissions import Permissions
+from turnwheel.extensions.permissions.settings import Permissions
 from turnwheel.extensions.rewind import Snapshotting
+from turnwheel.extensions.situation import Situation
+from turnwheel.extensions.workspace_size import WorkspaceSize
 from turnwheel.tools import small
 from turnwheel.tools.conversation import Conversation
 from turnwheel.tools.files import Files
-from turnwheel.tools.shell import Shell, ShellSettings
+from turnwheel.tools.launching import ShellSettings
+from turnwheel.tools.shell import Shell
 from turnwheel.tools.web import Web
 from turnwheel.workspace.folder import Folder
+from turnwheel.workspace.paths import Bounds, PathPattern
+from turnwheel.workspace.sandbox.backends import find_backend
+from turnwheel.workspace.sandbox.confine import Sandbox
 from turnwheel.workspace.snapshots import Snapshots
 
 BUILTIN_TOOLS = (*Files.names, *Shell.names, *Web.names, *Conversation.names)
 _ONLY_IF_NAMED = {"switch_model"}
+_STORE_SUFFIXES = ("", "-wal", "-shm", "-owners", "-snapshots")
 _temporary_homes: weakref.WeakKeyDictionary[Store, Path] = weakref.WeakKeyDictionary()
 
 
@@ -37,22 +47,71 @@ def offered_tools(names: Collection[str] | None, *, is_small: bool, has_workspac
     return names
 
 
+def open_folder(
+    root: Path, permissions: Permissions, store: Store, private: Iterable[Path], controls: Iterable[Path]
+) -> Folder:
+    def patterns(texts: Iterable[str]) -> list[PathPattern]:
+        return [PathPattern(text, root) for text in texts]
+
+    own = [Path(f"{store.path}{suffix}") for suffix in _STORE_SUFFIXES if store.path]
+    bounds = Bounds(
+        unreadable=patterns(permissions.patterns("deny", "read_file")),
+        # A plain name is a path from the root here, where in a rule it is a name at any depth.
+        read_only=patterns(
+            text if text.startswith(("/", "~", "*", "./")) else f"./{text}" for text in permissions.read_only
+        ),
+        unsearched=patterns(permissions.patterns("ask", "read_file")),
+        private=[
+            path for path in (*own, *(each.expanduser().resolve() for each in private)) if not root.is_relative_to(path)
+        ],
+        controls=[path.resolve() for path in controls],
+    )
+    return Folder(root, bounds.protect_usual(root))
+
+
+def files_run_by(commands: Iterable[str], root: Path) -> list[Path]:
+    """A hook runs outside the sandbox, so an agent that could edit its script could too."""
+    files = []
+    for command in commands:
+        with contextlib.suppress(ValueError, OSError):
+            files += [root / word for word in shlex.split(command)[:2] if (root / word).is_file()]
+    return files
+
+
+def open_sandbox(folder: Folder, permissions: Permissions) -> Sandbox | None:
+    backend = find_backend(permissions.sandbox) if permissions.confines else None
+    if backend is None and permissions.confines and permissions.sandbox != "auto":
+        raise UsageError(
+            f'`sandbox` is "{permissions.sandbox}", but none that works was found. '
+            'Install bubblewrap on Linux, or set permissions.sandbox = "auto" to be asked before commands.'
+        )
+    return Sandbox(backend, folder.root, folder.bounds, network=permissions.shell_network) if backend else None
+
+
 def builtin_extensions(
     folder: Folder | None,
+    sandbox: Sandbox | None,
     offered: Collection[str],
     permissions: Permissions,
     shell: ShellSettings,
+    limits: Limits,
     store: Store,
     *,
     is_small: bool,
-) -> list[Extension]:
-    toolsets = [Web(offered, permissions.network), Conversation(offered)]
+) -> Sequence[Extension]:
+    toolsets = [Web(offered), Conversation(offered)]
     if folder is None:
-        return list(toolsets)
-    toolsets += [Files(folder, offered), Shell(folder, offered, shell)]
+        return toolsets
+    toolsets += [Files(folder, offered), Shell(folder, offered, shell, sandbox)]
     for toolset in toolsets if is_small else ():
         toolset.abridge()
-    return [Snapshotting(snapshots_of(store, folder.root)), *toolsets]
+    hosts = [*permissions.network, *permissions.patterns("allow", "web_fetch")]
+    return [
+        Situation(folder, sandbox, permissions.mode, hosts, wanted_sandbox=permissions.confines, brief=is_small),
+        *([WorkspaceSize(folder.root, limits.workspace_mb)] if limits.workspace_mb else []),
+        Snapshotting(snapshots_of(store, folder.root)),
+        *toolsets,
+    ]
 
 
 def snapshots_of(store: Store, root: Path) -> Snapshots:

@@ -172,6 +172,38 @@ def import_(file: Any) -> int:
 
 
 @click.command()
+@_session_id
+@click.argument("tools", nargs=-1)
+@click.option("--uses", type=click.IntRange(1), metavar="N", help="How many calls it allows.")
+@click.option("--seconds", type=float, metavar="S", help="How long it lasts.")
+@click.option("--revoke", metavar="LEASE_ID", help="End a lease.")
+def lease(session_id: str, tools: tuple[str, ...], uses: int | None, seconds: float | None, revoke: str | None) -> int:
+    """Let a session use TOOLS unasked for a while, and print the lease's id. With no tools, list its leases."""
+    from turnwheel.cli import stored
+
+    return _wait(stored.lease(session_id, tools, uses, seconds, revoke))
+
+
+@click.command()
+@click.option("--forget", multiple=True, metavar="RULE", help="Forget this one. Repeatable.")
+@click.option("--forget-all", is_flag=True)
+def approvals(forget: tuple[str, ...], *, forget_all: bool) -> int:
+    """List what has been answered with `always` in this folder."""
+    from turnwheel.cli import stored
+
+    return _wait(stored.approvals(forget, everything=forget_all))
+
+
+@click.command()
+@click.option("--json", "as_json", is_flag=True)
+def doctor(*, as_json: bool) -> int:
+    """Check the settings, the model's key, the store and the sandbox, and say what the sandbox enforces."""
+    from turnwheel.cli.doctor import check_setup
+
+    return _wait(check_setup(as_json=as_json))
+
+
+@click.command()
 def trust() -> None:
     """Accept this folder's turnwheel.toml, as it is now."""
     from turnwheel.cli.setup import trust_workspace
@@ -187,4 +219,21 @@ def demo() -> int:
     return show_recovery()
 
 
-ALL = (run, resume, answer, steer, cancel, switch, sessions, delete, rewind, export, import_, trust, demo)
+ALL = (
+    run,
+    resume,
+    answer,
+    steer,
+    cancel,
+    switch,
+    sessions,
+    delete,
+    rewind,
+    export,
+    import_,
+    lease,
+    approvals,
+    trust,
+    doctor,
+    demo,
+)

@@ -72,6 +72,8 @@ def _print_text(event: e.Event) -> None:
             say(f"Attempt {event.attempt} failed ({event.error.code}). Trying again in {event.delay:.1f} s.")
         case e.CacheBreak():
             say(f"Cache reads fell from {event.previous_tokens:,} to {event.tokens:,} tokens: {event.cause}.")
+        case e.Withdrawn():
+            say(event.reason)
         case e.Notice():
             say(event.message)
         case e.Result():

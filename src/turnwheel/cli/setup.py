@@ -12,6 +12,8 @@ from turnwheel.cli.terminal import say, show
 from turnwheel.core.errors import UsageError
 from turnwheel.core.files import read_settings_file
 from turnwheel.core.store import Store
+from turnwheel.extensions.permissions.policy import saved_approvals
+from turnwheel.extensions.permissions.settings import Rule
 from turnwheel.manifest import trust
 from turnwheel.manifest.build import build_agent, with_model
 from turnwheel.manifest.layers import RESTRICTIONS, WORKSPACE_FILE, file_layers, merged, overlay
@@ -67,11 +69,13 @@ class Setup:
     table: Table
     workspace: Path
     schema: Table | None
+    agent_file: Path | None
 
     @classmethod
     def for_new_turn(cls, flags: Flags, stored: dict[str, Any] | None) -> "Setup":
         workspace = Path.cwd().resolve()
-        layers = file_layers(workspace, Path(flags.agent) if flags.agent else None, trusted=flags.trust)
+        agent_file = Path(flags.agent).resolve() if flags.agent else None
+        layers = file_layers(workspace, agent_file, trusted=flags.trust)
         table = flags.over(merged(layer.table for layer in layers))
         if stored and not table.get("model", {}).get("name"):  # going on with a session keeps its model
             models = {key: value for key, value in stored["manifest"].items() if key in ("model", "alternates")}
@@ -79,7 +83,7 @@ class Setup:
         table, choice = with_model(table)
         if choice:
             say(choice)
-        return cls(table, workspace, _read_schema(flags.json_schema))
+        return cls(table, workspace, _read_schema(flags.json_schema), agent_file)
 
     @classmethod
     def for_resume(cls, flags: Flags, stored: dict[str, Any] | None) -> "Setup":
@@ -91,19 +95,22 @@ class Setup:
         restrictions = [{"permissions": _only(each.get("permissions", {}), RESTRICTIONS)} for each in today]
         table = merged([*restrictions, _with_secret_headers(table, today)])
         table = merged([table, *([read_layer(Path(flags.agent)).table] if flags.agent else [])])
-        return cls(flags.over(table), workspace, _read_schema(flags.json_schema) or stored["schema"])
+        agent_file = _existing(flags.agent or stored.get("agent"))
+        return cls(flags.over(table), workspace, _read_schema(flags.json_schema) or stored["schema"], agent_file)
 
     def agent(self, store: Store) -> Agent:
         table = overlay({"permissions": {"unattended": "deny"}}, self.table)
-        return build_agent(table, self.workspace, store=store, output=self.schema)
+        return build_agent(
+            table, self.workspace, store=store, output=self.schema, control_files=filter(None, [self.agent_file])
+        )
 
-    def stored(self, flags: Flags, earlier: dict[str, Any] | None = None) -> dict[str, Any]:
+    def stored(self) -> dict[str, Any]:
         table = json.loads(json.dumps(self.table, default=str))
         for model in _models(table):
             for name, value in list(model.get("headers", {}).items()):
                 if is_secret_name(name) and "${" not in value:
                     del model["headers"][name]
-        agent = str(Path(flags.agent).resolve()) if flags.agent else earlier and earlier.get("agent")
+        agent = str(self.agent_file) if self.agent_file else None
         return {"manifest": table, "workspace": str(self.workspace), "schema": self.schema, "agent": agent}
 
 
@@ -128,7 +135,7 @@ def _only(table: Table, keys: Sequence[str]) -> Table:
 
 
 def _existing(path: str | None) -> Path | None:
-    return Path(path) if path and Path(path).exists() else None
+    return Path(path).resolve() if path and Path(path).exists() else None
 
 
 def _read_schema(path: str | None) -> Table | None:
@@ -141,6 +148,29 @@ def _read_schema(path: str | None) -> Table | None:
     if not isinstance(schema, dict):
         raise UsageError(f'{path} is not a JSON Schema, which is an object such as {{"type": "object"}}.')
     return schema
+
+
+async def require_some_command(agent: Agent, setup: Setup) -> None:
+    """With no sandbox and nobody to ask, every command would be refused, and the user would pay to learn that."""
+    permissions = agent.permissions
+    if agent.sandbox or (permissions.mode, permissions.sandbox, permissions.unattended) != (
+        "workspace-write",
+        "auto",
+        "deny",
+    ):
+        return
+    saved = await saved_approvals(agent.store, str(setup.workspace))
+    settled = [*permissions.allow, *saved, *(rule for rule in permissions.deny if "(" not in rule)]
+    hooks = setup.table.get("hooks", {}).get("PreToolUse")
+    if (
+        "exec_command" in setup.table.get("tools", ["exec_command"])
+        and not hooks
+        and not any(Rule.parse(rule).names("exec_command") for rule in settled)
+    ):
+        raise UsageError(
+            "This machine has no sandbox, so each command would need approval, and nobody is here to give it. Add "
+            "--allow 'exec_command(COMMAND:*)' or --mode full to run commands, or --deny exec_command to do without."
+        )
 
 
 def trust_workspace() -> None:

@@ -4,9 +4,10 @@ import contextlib
 import shlex
 import sys
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
+from pathlib import Path
 
-from turnwheel.cli.terminal import one_line, say, show
+from turnwheel.cli.terminal import exactly, one_line, say, show
 from turnwheel.core.control import Control
 from turnwheel.core.errors import UsageError
 from turnwheel.core.events import Answer, ModelSwitched
@@ -78,6 +79,37 @@ async def switch(session_id: str, model: str | None, max_output_tokens: int | No
         store, switched = control.log.store, ModelSwitched("user", model, max_output_tokens)
         Setup.for_resume(Flags(), await store.settings(session_id)).agent(store).definition.check_switch(switched)
         await control.post(Decision(switched))
+
+
+async def lease(
+    session_id: str, tools: Sequence[str], uses: int | None, seconds: float | None, revoke: str | None
+) -> None:
+    async with _store() as store:
+        if tools and await store.create(SessionInfo.new(session_id, workspace=str(Path.cwd().resolve()))):
+            say(f"Session {session_id!r} is new. Use it with: turnwheel run --session-id {shlex.quote(session_id)} ...")
+    async with _control(session_id) as control:
+        if revoke:
+            await control.revoke(revoke)
+        if tools:
+            show(await control.lease(tools, uses, seconds))
+        for name, each in () if tools or revoke else control.log.state.leases.items():
+            used = f"used {each.used}" + (f" of {each.granted.uses}" if each.granted.uses else "")
+            show(f"{name}  {' '.join(each.granted.tools)}  {used}; it {each.ended(time.time()) or 'holds'}")
+
+
+async def approvals(forget: Sequence[str], *, everything: bool) -> None:
+    from turnwheel.extensions.permissions.policy import approvals_scope
+
+    scope = approvals_scope(str(Path.cwd().resolve()), None)
+    async with _store() as store:
+        saved = await store.values(scope)
+        if unknown := [rule for rule in forget if rule not in saved]:
+            raise UsageError(f"{unknown[0]} is not saved for this folder. `turnwheel approvals` lists those that are.")
+        for rule in saved:
+            if everything or rule in forget:
+                await store.put_value(scope, rule, None)
+            else:
+                show(exactly(rule))
 
 
 async def list_sessions(*, as_json: bool) -> None:

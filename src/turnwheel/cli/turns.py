@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from turnwheel.cli.output import Printer
-from turnwheel.cli.setup import Flags, Setup
+from turnwheel.cli.setup import Flags, Setup, require_some_command
 from turnwheel.cli.terminal import say
 from turnwheel.core.errors import SessionBusyError, SessionNotFoundError, TurnwheelError, UsageError
 from turnwheel.core.events import Outcome, Result
@@ -50,10 +50,11 @@ async def run(prompt: str, flags: Flags) -> int:
     agent = setup.agent(store)
     agent.model.check()
     async with agent:
+        await require_some_command(agent, setup)
         session = await agent.session(earlier.id if earlier else flags.session_id)
         if flags.fork_session:
             session = await session.fork()
-        await store.save_settings(session.id, setup.stored(flags))
+        await store.save_settings(session.id, setup.stored())
         return await _attend(session, flags, partial(session.send, text, images=images, origin=flags.origin))
 
 
@@ -64,10 +65,10 @@ async def resume(session_id: str, flags: Flags) -> int:
     setup = Setup.for_resume(flags, stored)
     async with setup.agent(store) as agent:
         session = await agent.session(session_id, create=False)
-        await store.save_settings(session_id, setup.stored(flags, stored))
+        await store.save_settings(session_id, setup.stored())
         if flags.model and session.model_name != "default":
             await session.switch_model("default")
-        redefine = bool(flags.sets or flags.agent or flags.json_schema or flags.model)
+        redefine = bool(flags.sets or flags.agent or flags.json_schema or flags.model or flags.mode)
         return await _attend(session, flags, partial(session.resume, redefine=redefine))
 
 

@@ -1,4 +1,4 @@
-"""The second half of the tool path: store the intent, run the tool, bound its output, store the result."""
+"""The second half of the tool path: flush the intent, run the tool, bound its output, store the result."""
 
 import asyncio
 import itertools
@@ -60,8 +60,8 @@ async def run_call(turn: TurnContext, written: ToolCall, parent: "ToolContext | 
     except NotRunError as answer:
         return await finish(answer.output, untrusted=answer.fenced)
 
-    await turn.take_mail()  # the last look for a cancel
-    await _store_intent(turn, call)
+    if not call.tool.replay_safe:
+        await turn.log.store.flush()
     output = await _run(turn, call, ToolContext(turn, call, parent))
     if turn.stopping and turn.cancel_signal.is_set():
         if not (turn.stopping.pauses and call.tool.replay_safe):
@@ -69,15 +69,6 @@ async def run_call(turn: TurnContext, written: ToolCall, parent: "ToolContext | 
         raise EndTurn(turn.stopping)
     result = await finish(output, untrusted=not call.tool.trusted)
     return await _amend(turn, call, result)
-
-
-async def _store_intent(turn: TurnContext, call: Call) -> None:
-    turn.phase = "tool"
-    turn.running_calls.add(call.id)
-    safe = call.tool.replay_safe
-    await turn.append(e.ToolStarted(call.id, call.name, call.arguments, safe, parent_call_id=call.parent_id))
-    if not safe:
-        await turn.log.store.flush()
 
 
 async def _run(turn: TurnContext, call: Call, context: "ToolContext") -> Output:

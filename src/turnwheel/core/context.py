@@ -12,7 +12,7 @@ from turnwheel.core import events as e
 from turnwheel.core.definition import Definition
 from turnwheel.core.ending import Ending, EndTurn
 from turnwheel.core.errors import UsageError
-from turnwheel.core.extension import Extension
+from turnwheel.core.extension import Call, Extension
 from turnwheel.core.history import History
 from turnwheel.core.inbox import Decision, Input, Mail, Stop
 from turnwheel.core.log import Log
@@ -57,6 +57,7 @@ class TurnContext:
         self.attention = asyncio.Event()
         """Wakes the supervisor."""
         self._mail = asyncio.Event()
+        self.admission = asyncio.Lock()
         self._taking_mail = asyncio.Lock()
         self._began = time.monotonic()
 
@@ -86,6 +87,15 @@ class TurnContext:
     async def notice(self, message: str, code: str = "") -> None:
         """Tell the user something. The model does not see it."""
         await self.append(e.Notice(message, code))
+
+    async def notice_once(self, message: str, code: str) -> None:
+        """Once in a session."""
+        if message not in self.state.noticed:
+            await self.notice(message, code)
+
+    def approval_of(self, call: Call) -> e.Answer | None:
+        step = self.progress.step
+        return step.answers.get(call.question_id()) if step and step.answers else None
 
     async def record(self, topic: str, key: str, value: Any, *, rewinds: bool = False) -> None:
         await self.append(e.Record(topic, key, msgspec.to_builtins(value), rewinds))

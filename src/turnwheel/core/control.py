@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import re
+import time
 from collections.abc import AsyncIterator, Sequence
 from typing import Literal
 
@@ -11,6 +13,7 @@ from turnwheel.core.errors import SessionBusyError, UsageError
 from turnwheel.core.inbox import Decision, Input, Mail, Stop
 from turnwheel.core.log import Cursor, Log
 from turnwheel.core.questions import answer_to, expired
+from turnwheel.core.text import new_id
 
 
 class Control:
@@ -64,6 +67,23 @@ class Control:
         if expired(waiting[question_id]):
             raise UsageError(f"The time to answer question {question_id} has run out. Send the answer as a new prompt.")
         return waiting[question_id]
+
+    async def lease(self, tools: Sequence[str], uses: int | None, seconds: float | None) -> str:
+        if isinstance(tools, str) or not tools or not all(re.fullmatch(r"[\w*-]+", name) for name in tools):
+            raise UsageError(f"A lease takes a list of tools' names, not {tools!r}.")
+        if (uses is not None and (type(uses) is not int or uses < 1)) or not (seconds is None or 0 < seconds < 1e10):
+            raise UsageError("A lease's `uses` and `seconds` must be above 0, or left out for no limit.")
+        granted = e.Leased(new_id(8), list(tools), uses, seconds and time.time() + seconds)
+        await self.post(Decision(granted))
+        return granted.id
+
+    async def revoke(self, lease_id: str) -> None:
+        posted = [mail.entry for mail in await self.log.store.inbox(self.log.id) if isinstance(mail, Decision)]
+        await self.log.refresh()
+        known = [*self.log.state.leases, *(entry.id for entry in posted if isinstance(entry, e.Leased))]
+        if lease_id not in known:
+            raise UsageError(f"Session {self.log.id!r} has no lease {lease_id!r}. It has {', '.join(known) or 'none'}.")
+        await self.post(Decision(e.Revoked(lease_id)))
 
     async def next_events(self, cursor: Cursor, *, follow: bool) -> tuple[list[e.Event], Cursor | None]:
         """Wait for events past the cursor. Unless following, gives no cursor once no turn is running."""

@@ -41,6 +41,11 @@ class Copy:
         if self.state.activity != "idle":
             self.add(result_of(turn, ending))
 
+    def revoke_leases(self) -> None:
+        """A copy of a lease would double its uses."""
+        for lease in [each for each in self.state.leases.values() if not each.ended(self.info.created_at)]:
+            self.add(e.Revoked(lease.granted.id))
+
     async def save(self, store: Store) -> bool:
         summary = summarize(self.state)
         self.info = replace(self.info, title=summary.title, turns=summary.turns, cost_usd=summary.cost_usd)
@@ -60,6 +65,7 @@ async def fork(store: Store, parent: SessionInfo, name: str | None, at: int | No
         if at is None or entry.seq <= at:
             copy.take(entry)
     copy.close_turn("forked")
+    copy.revoke_leases()
     copy.add(e.Forked(parent.id, branch))
     await copy.save(store)
     for blob in blobs_of(copy.entries):

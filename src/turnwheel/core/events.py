@@ -238,6 +238,29 @@ class Answer(BaseEntry, frozen=True, kw_only=True):
     text: str = ""
 
 
+class Leased(BaseEntry, frozen=True):
+    """A grant of tools to the session. Each `tool_started` that it covers is one use."""
+
+    type: ClassVar[Literal["leased"]]
+    id: str
+    tools: list[str]
+    uses: int | None = None
+    expires_at: float | None = None
+
+
+class Revoked(BaseEntry, frozen=True):
+    type: ClassVar[Literal["revoked"]]
+    lease_id: str
+
+
+class Withdrawn(BaseEntry, frozen=True):
+    """An input was refused before any model saw it, and is no longer in the history."""
+
+    type: ClassVar[Literal["withdrawn"]]
+    input_id: str
+    reason: str
+
+
 class Notice(BaseEntry, frozen=True):
     type: ClassVar[Literal["notice"]]
     message: str
@@ -329,6 +352,9 @@ Entry = (
     | ToolAmended
     | Question
     | Answer
+    | Leased
+    | Revoked
+    | Withdrawn
     | Notice
     | Record
     | Forked

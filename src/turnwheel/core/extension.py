@@ -4,12 +4,14 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
+import msgspec
 from msgspec import Struct
 
 from turnwheel.core.ending import Ending
 from turnwheel.core.events import Message, ToolFinished
 from turnwheel.core.model import Reply, Request
-from turnwheel.core.tool import Effect, Output, Tool
+from turnwheel.core.text import stable_id
+from turnwheel.core.tool import Access, Effect, Output, Tool
 
 if TYPE_CHECKING:
     from turnwheel.core.context import TurnContext
@@ -21,6 +23,7 @@ class Call(Struct, frozen=True):
     id: str
     tool: Tool
     arguments: dict[str, Any]
+    access: Access
     parent_id: str | None = None
 
     @property
@@ -29,7 +32,12 @@ class Call(Struct, frozen=True):
 
     @property
     def effects(self) -> frozenset[Effect] | None:
-        return self.tool.effects_of(self.arguments)
+        return self.access.effects
+
+    def question_id(self, prompt: str = "") -> str:
+        """It follows from what is asked, so this call finds its answer after a restart, and no other call can."""
+        arguments = msgspec.json.encode(self.arguments, order="sorted").decode()
+        return stable_id(self.id, arguments, str(self.access.path), prompt, length=8)
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +48,13 @@ class Deny:
 @dataclass(frozen=True, slots=True)
 class Ask:
     prompt: str
+    by_default: bool = False
+    """It asks only because nothing has allowed the call, so an `Allow` lifts it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Allow:
+    """Lifts a question that the mode would ask. It never beats a rule."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +64,7 @@ class Skip:
     output: Output
 
 
-Verdict = Deny | Skip | Ask
+Verdict = Deny | Skip | Ask | Allow
 """Strictest first. No verdict lets the call run."""
 
 
@@ -88,8 +103,9 @@ class Extension:
         """Wraps each stretch of a turn, from its start or resumption until just before its result is stored."""
         return await proceed()
 
-    async def on_input(self, turn: "TurnContext", message: Message) -> None:
-        """Sees each stored prompt or steer before the model does; again if the process stopped in between."""
+    async def on_input(self, turn: "TurnContext", message: Message) -> Deny | None:
+        """Sees, and may refuse, each stored prompt or steer before the model does; again after a resume."""
+        return None
 
     async def before_model(self, turn: "TurnContext") -> None:
         """Runs before each step's request is built."""
@@ -105,7 +121,10 @@ class Extension:
         return None
 
     async def check_call(self, turn: "TurnContext", call: Call) -> Verdict | None:
-        """Judge the final arguments. The strictest verdict of all extensions wins, and an exception denies."""
+        """Judge the final arguments. The strictest verdict of all extensions wins, and an exception denies.
+
+        It runs again if a lease changes, or the turn is resumed, before the call starts.
+        """
         return None
 
     async def around_call(self, turn: "TurnContext", call: Call, proceed: Callable[[], Awaitable[Output]]) -> Output:

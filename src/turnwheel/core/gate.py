@@ -1,19 +1,18 @@
-"""The first half of the tool path: from what the model wrote to a call that may run."""
+"""The first half of the tool path: from what the model wrote to the stored intent to run it."""
 
 from typing import Any
-
-from msgspec.structs import replace
 
 from turnwheel.core.context import TurnContext
 from turnwheel.core.ending import Ending, EndTurn
 from turnwheel.core.errors import StoreError, describe
-from turnwheel.core.extension import Ask, Call, Deny, Skip, Verdict
+from turnwheel.core.events import ToolStarted
+from turnwheel.core.extension import Allow, Ask, Call, Deny, Skip, Verdict
 from turnwheel.core.parts import ToolCall, parse_arguments
 from turnwheel.core.questions import ask
 from turnwheel.core.text import shorten
 from turnwheel.core.tool import Output, Tool
 
-_STRICTEST_FIRST = (Deny, Skip, Ask)
+_STRICTEST_FIRST = (Deny, Skip, Ask, Allow)
 
 
 class NotRunError(Exception):
@@ -34,29 +33,47 @@ def _refused(reason: str) -> NotRunError:
 
 
 async def admit(turn: TurnContext, written: ToolCall, parent: Call | None, *, may_park: bool) -> Call:
-    """Parse, validate, rewrite, validate again, judge, and ask if need be. Raises NotRunError for a no."""
+    """Parse, validate, rewrite, validate again, judge, ask if need be, look for a cancel, and store the intent.
+
+    Raises NotRunError for a no.
+    """
     tool = turn.tools.get(written.name)
     if tool is None:
         known = f"The tools are: {', '.join(sorted(turn.tools))}" if turn.tools else "There are no tools"
         raise _invalid(f"There is no tool named {shorten(written.name, 80)!r}. {known}")
-    call = Call(written.id, tool, _validated(tool, _parsed(written)), parent.id if parent else None)
+    call = _validated(turn, written.id, tool, _parsed(written), parent.id if parent else None)
     try:
         for extension in turn.agent.seams.rewrite_call:
             if (arguments := await extension.rewrite_call(turn, call)) is not None:
-                call = replace(call, arguments=_validated(tool, arguments))
-        verdict = await _judge(turn, call)
-        if isinstance(verdict, Ask):
-            verdict = await _approve(turn, call, verdict.prompt, may_park=may_park)
+                call = _validated(turn, call.id, tool, arguments, call.parent_id)
+        while not await _pass(turn, call, may_park=may_park):
+            pass
     except (NotRunError, StoreError):
         raise
     except Exception as error:  # a guard that breaks must not let the call through
         raise _refused(f"A check of this call failed ({describe(error)})") from error
-    match verdict:
+    return call
+
+
+async def _pass(turn: TurnContext, call: Call, *, may_park: bool) -> bool:
+    """Store the intent to run the call. False if it has first to be judged again, because of something stored since."""
+    judged_at = turn.state.grants_seq
+    match await _judge(turn, call):
+        case Ask(prompt):
+            await _approve(turn, call, prompt, may_park=may_park)
         case Deny(reason):
             raise _refused(reason)
         case Skip(output):
-            raise NotRunError(output, fenced=not tool.trusted)
-    return call
+            raise NotRunError(output, fenced=not call.tool.trusted)
+    async with turn.admission:  # parallel calls must not both take the last use of a lease
+        await turn.take_mail()
+        if turn.state.grants_seq != judged_at:
+            return False
+        turn.phase = "tool"
+        turn.running_calls.add(call.id)
+        safe = call.tool.replay_safe
+        await turn.append(ToolStarted(call.id, call.name, call.arguments, safe, parent_call_id=call.parent_id))
+    return True
 
 
 def _parsed(written: ToolCall) -> dict[str, Any]:
@@ -68,26 +85,28 @@ def _parsed(written: ToolCall) -> dict[str, Any]:
         raise _invalid(f"The arguments are not one JSON object ({error}). Send the call again, whole") from error
 
 
-def _validated(tool: Tool, arguments: dict[str, Any]) -> dict[str, Any]:
+def _validated(turn: TurnContext, call_id: str, tool: Tool, arguments: dict[str, Any], parent_id: str | None) -> Call:
     try:
         tool.validate(arguments)
+        return Call(call_id, tool, arguments, tool.access(turn, arguments), parent_id)
     except Exception as error:  # a user's own validator may raise anything
         raise _invalid(f"The arguments do not fit {tool.name}: {error}") from error
-    return arguments
 
 
 async def _judge(turn: TurnContext, call: Call) -> Verdict | None:
     given = [await extension.check_call(turn, call) for extension in turn.agent.seams.check_call]
-    verdicts = [verdict for verdict in given if verdict is not None]
-    if call.tool.requires_approval:
-        verdicts.append(Ask(f"Allow {call.name}?"))
-    return min(verdicts, key=lambda verdict: _STRICTEST_FIRST.index(type(verdict))) if verdicts else None
+    if not (verdicts := [verdict for verdict in given if verdict is not None]):
+        return None
+    if Allow() in verdicts:
+        verdicts = [verdict for verdict in verdicts if not (isinstance(verdict, Ask) and verdict.by_default)]
+    return min(verdicts, key=lambda verdict: _STRICTEST_FIRST.index(type(verdict)))
 
 
-async def _approve(turn: TurnContext, call: Call, prompt: str, *, may_park: bool) -> Deny | None:
+async def _approve(turn: TurnContext, call: Call, prompt: str, *, may_park: bool) -> None:
     answer = await ask(turn, call, "approval", prompt)
+    if answer is None and may_park:
+        raise EndTurn(Ending("waiting"))
     if answer is None:
-        if may_park:
-            raise EndTurn(Ending("waiting"))
-        return Deny("It needs approval, and the tool that made it cannot wait for one because it is not replay-safe")
-    return None if answer.allow else Deny(f"It was not approved: {answer.text}" if answer.text else "The user said no")
+        raise _refused("It needs approval, and the tool that made it cannot wait for one: it is not replay-safe")
+    if not answer.allow:
+        raise _refused(f"It was not approved: {answer.text}" if answer.text else "The user said no")

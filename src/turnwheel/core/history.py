@@ -39,6 +39,13 @@ class History:
         self.tokens += _estimate(item) - _estimate(self.items[index])
         self.items[index] = item
 
+    def remove_unsent(self, message: Message) -> None:
+        del self.items[next(at for at in reversed(range(len(self.items))) if self.items[at] is message)]
+        self.tokens -= _estimate(message)
+        self.encodings.clear()
+        for mark in ("reasoning_from", "images_from", "continuation_from"):
+            setattr(self, mark, min(getattr(self, mark), len(self.items)))
+
     def sends(self, parts: Literal["reasoning", "images"]) -> bool:
         """Whether any such part is still sent."""
         if parts == "images":

@@ -5,15 +5,12 @@ import time
 from functools import partial
 from typing import Literal
 
-import msgspec
-
 from turnwheel.core.context import TurnContext
 from turnwheel.core.definition import OnQuestion
 from turnwheel.core.ending import Ending, EndTurn
 from turnwheel.core.errors import UsageError
 from turnwheel.core.events import Answer, Question
 from turnwheel.core.extension import Call
-from turnwheel.core.text import stable_id
 from turnwheel.core.threads import call_user_function, is_async_callable
 
 
@@ -23,9 +20,7 @@ async def ask(
     """The answer, from the log or from `on_question`. None if there is none yet."""
     step = turn.progress.step
     assert step
-    # The id follows from what is asked, so the same call finds its answer after a restart and no other call can.
-    arguments = msgspec.json.encode(call.arguments, order="sorted").decode()
-    question_id = stable_id(call.id, arguments, prompt if kind == "question" else "", length=8)
+    question_id = call.question_id(prompt if kind == "question" else "")
     if question_id in step.answers:
         return step.answers[question_id]
     turn.phase = "approval"

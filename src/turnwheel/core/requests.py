@@ -7,6 +7,7 @@ import msgspec
 
 from turnwheel.core import events as e
 from turnwheel.core.context import TurnContext
+from turnwheel.core.ending import Ending, EndTurn
 from turnwheel.core.model import ModelError, Reply, Request, Tally
 from turnwheel.core.parts import Part, Text, ToolCall
 from turnwheel.core.text import new_id, valid_text
@@ -21,9 +22,10 @@ LOST_PROMPT = "The user's latest message was lost. Say so, and ask for it again.
 async def take_step(turn: TurnContext, *, text_only: bool) -> None:
     """Ask the model for its next reply, and store it."""
     turn.phase = "before_request"
-    for message in [message for message in turn.progress.unanswered if message.input_id]:
-        for extension in turn.agent.seams.on_input:
-            await extension.on_input(turn, message)
+    if turn.progress.has_new_input and await _refuse_any_input(turn):
+        return  # what is left may call for something else
+    if (refused := turn.progress.withdrawn) and not (turn.progress.step or turn.progress.has_new_input):
+        raise EndTurn(Ending.because("failed", "input_refused", refused.reason))
     for extension in turn.agent.seams.before_model:
         await extension.before_model(turn)
     if not (turn.progress.unanswered or turn.progress.step):  # only a damaged log has a turn with no input
@@ -46,6 +48,15 @@ async def take_step(turn: TurnContext, *, text_only: bool) -> None:
         )
     )
     turn.partial_text.clear()
+
+
+async def _refuse_any_input(turn: TurnContext) -> bool:
+    for message in [message for message in turn.progress.unanswered if message.input_id]:
+        for extension in turn.agent.seams.on_input:
+            if refusal := await extension.on_input(turn, message):
+                await turn.append(e.Withdrawn(message.input_id, refusal.reason))
+                return True
+    return False
 
 
 async def call_model(turn: TurnContext, request: Request) -> Reply:

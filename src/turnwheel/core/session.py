@@ -123,6 +123,14 @@ class Session:
         self._runtime.agent.check_switch(switch)
         await self._at_home(self._runner.post(Decision(switch)))
 
+    async def lease(self, tools: Sequence[str], *, uses: int | None = None, seconds: float | None = None) -> str:
+        """Let these tools run unasked, for so many calls or so long; after that they are refused. Returns its id."""
+        return await self._at_home(self._runner.lease(tools, uses, seconds))
+
+    async def revoke(self, lease_id: str) -> None:
+        """End a lease. A call that has already started is not stopped."""
+        await self._at_home(self._runner.revoke(lease_id))
+
     async def fork(self, name: str | None = None, at: int | None = None) -> "Session":
         """A new session with a copy of this one's log, up to the entry whose `seq` is `at`. `name` names the branch."""
 

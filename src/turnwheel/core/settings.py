@@ -40,11 +40,12 @@ class Limits(Settings, frozen=True, kw_only=True):
     side_calls: int = 200
     """Model attempts that tools and extensions make beside the turn's own steps."""
     tool_output_chars: int = 40_000
+    workspace_mb: float | None = None
 
     def __post_init__(self) -> None:
         self.require_positive("steps", "tool_output_chars", whole=True)
         self.require_positive("tokens", "session_tokens", "daily_tokens", "side_calls", whole=True, zero=True)
-        self.require_positive("seconds")
+        self.require_positive("seconds", "workspace_mb")
         self.require_positive("usd", "session_usd", "daily_usd", zero=True)
 
     @property

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from typing import Any, Literal
 
 from turnwheel.core import events as e
@@ -78,6 +79,9 @@ class TurnState:
     refused_calls: int = 0
     files_changed: dict[str, None] = field(default_factory=dict)
     fallback: str | None = None
+    untrusted: bool = False
+    """Some of its input came from an event."""
+    withdrawn: e.Withdrawn | None = None
 
     @property
     def resumable(self) -> bool:
@@ -94,6 +98,24 @@ class TurnState:
     @property
     def questions(self) -> list[e.Question]:
         return [state.question for state in self.open_calls if state.question]
+
+
+@dataclass(slots=True)
+class Lease:
+    granted: e.Leased
+    used: int = 0
+    revoked: bool = False
+
+    def covers(self, tool: str) -> bool:
+        return any(fnmatchcase(tool, name) for name in self.granted.tools)
+
+    def ended(self, now: float) -> str | None:
+        """Why it no longer holds."""
+        if self.revoked:
+            return "was revoked"
+        if self.granted.expires_at is not None and now >= self.granted.expires_at:
+            return "has expired"
+        return "is used up" if self.granted.uses is not None and self.used >= self.granted.uses else None
 
 
 @dataclass(frozen=True, slots=True)
@@ -131,6 +153,10 @@ class State:
     """The model that was switched to, if any."""
     max_output_tokens: int | None = None
     records: dict[str, dict[str, Any]] = field(default_factory=dict)
+    leases: dict[str, Lease] = field(default_factory=dict)
+    grants_seq: int = 0
+    """The latest entry that changed a lease."""
+    noticed: set[str] = field(default_factory=set)
     checkpoints: dict[int, Checkpoint] = field(default_factory=dict)
     latest_turn: Checkpoint | None = None
     """The start of the latest turn that has not been rewound."""

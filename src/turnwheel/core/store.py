@@ -142,6 +142,14 @@ class Store(ABC):
     async def save_settings(self, session_id: str, settings: dict[str, Any]) -> None: ...
 
     @abstractmethod
+    async def values(self, scope: str) -> dict[str, Any]:
+        """What is kept beyond any one session, such as a workspace's saved approvals."""
+
+    @abstractmethod
+    async def put_value(self, scope: str, key: str, value: Any) -> None:
+        """None removes the key."""
+
+    @abstractmethod
     async def spent(self, day: str) -> Spend: ...
 
     @abstractmethod

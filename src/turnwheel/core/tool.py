@@ -12,6 +12,7 @@ from turnwheel.core.parts import Image, ToolSpec
 
 if TYPE_CHECKING:
     from turnwheel.core.calls import ToolContext
+    from turnwheel.core.context import TurnContext
 
 
 class Effect(StrEnum):
@@ -42,9 +43,22 @@ class Output(Struct, frozen=True):
     """Set by a tool that bounds `text` itself: all that there was, or "" if nothing more is worth keeping."""
 
 
+class Access(Struct, frozen=True):
+    effects: frozenset[Effect] | None
+    path: Path | None = None
+    """The file that it would really touch, with every link followed."""
+    written_path: Path | None = None
+    script: str | None = None
+    cwd: Path | None = None
+    hosts: Sequence[str] = ()
+    """Spellings of the host that it would reach, the most exact last."""
+    escalation: str | None = None
+    """Its reason for wanting to run outside the sandbox."""
+
+
 class Tool(ABC):
-    effects: frozenset[Effect] | None = None
-    """None if the tool does not say."""
+    effects: frozenset[Effect] | None = frozenset(Effect)
+    """A tool from outside that does not say is taken to have them all. None is for the user's own function."""
     replay_safe: bool = False
     """Running it twice does no harm, so a call that a crash cut short runs again."""
     requires_approval: bool = False
@@ -63,9 +77,9 @@ class Tool(ABC):
     def read_only(self) -> bool:
         return self.effects is not None and self.effects <= READING_EFFECTS
 
-    def effects_of(self, arguments: dict[str, Any]) -> frozenset[Effect] | None:
-        """The effects of one call, for a tool that does less with some arguments."""
-        return self.effects
+    def access(self, turn: "TurnContext", arguments: dict[str, Any]) -> Access:
+        """What one call would do, for rules to judge. The arguments are valid."""
+        return Access(self.effects)
 
     @abstractmethod
     def validate(self, arguments: dict[str, Any]) -> None:

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from turnwheel.core import events as e
 from turnwheel.core.parts import ToolCall
-from turnwheel.core.state import OUTCOME_UNKNOWN, CallState, Checkpoint, State, Step, TurnState
+from turnwheel.core.state import OUTCOME_UNKNOWN, CallState, Checkpoint, Lease, State, Step, TurnState
 
 
 def apply(state: State, entry: e.Entry) -> None:
@@ -107,9 +107,26 @@ def _record(state: State, entry: e.Record) -> None:
 
 
 def _notice(state: State, entry: e.Notice) -> None:
+    state.noticed.add(entry.message)
     if entry.code == e.DAMAGED and state.turn:
         for call in state.turn.open_calls:  # the lost entry may have been the intent to run one of these
             call.started = call.started or e.ToolStarted(call.call.id, call.call.name, {})
+
+
+def _lease(state: State, entry: e.Leased) -> None:
+    state.leases[entry.id], state.grants_seq = Lease(entry), entry.seq
+
+
+def _revoke(state: State, entry: e.Revoked) -> None:
+    if lease := state.leases.get(entry.lease_id):
+        lease.revoked, state.grants_seq = True, entry.seq
+
+
+def _use_lease(state: State, entry: e.ToolStarted) -> None:
+    if lease := next(
+        (each for each in state.leases.values() if each.covers(entry.name) and not each.ended(entry.at)), None
+    ):
+        lease.used, state.grants_seq = lease.used + 1, entry.seq
 
 
 # The turn
@@ -123,9 +140,17 @@ def _add_input(state: State, turn: TurnState, message: e.Message) -> None:
     state.history.append(message)
     turn.unanswered.append(message)
     turn.told[message.source] += 1
+    turn.untrusted |= message.source == "event"
     if message.input_id:
         state.inputs[message.input_id] = turn.id
         state.title = state.title or message.title
+
+
+def _withdraw(state: State, turn: TurnState, entry: e.Withdrawn) -> None:
+    if message := next((each for each in turn.unanswered if each.input_id == entry.input_id), None):
+        turn.unanswered.remove(message)
+        turn.withdrawn = entry
+        state.history.remove_unsent(message)
 
 
 def _add_reply(state: State, turn: TurnState, reply: e.Message) -> None:
@@ -182,6 +207,8 @@ def _open_call(turn: TurnState, call_id: str, name: str, parent_id: str | None) 
 
 def _start_call(state: State, turn: TurnState, entry: e.ToolStarted) -> None:
     if call := _open_call(turn, entry.call_id, entry.name, entry.parent_call_id):
+        if state.leases and call.started is None:
+            _use_lease(state, entry)
         call.started = entry
         if call.question and call.question.kind == "approval":  # the rules have changed, and no longer ask
             call.question = None
@@ -226,9 +253,12 @@ _OF_SESSION: dict[type, Callable[[State, Any], None]] = {
     e.Rewound: _rewind,
     e.Record: _record,
     e.Notice: _notice,
+    e.Leased: _lease,
+    e.Revoked: _revoke,
 }
 _OF_TURN: dict[type, Callable[[State, TurnState, Any], None]] = {
     e.Message: _add_message,
+    e.Withdrawn: _withdraw,
     e.ModelStarted: _reserve,
     e.ModelFinished: _settle,
     e.ToolStarted: _start_call,

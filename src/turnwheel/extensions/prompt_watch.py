@@ -13,7 +13,6 @@ CACHE_FALL_TOKENS = 2000
 _BLOCKS = ("model", "tools", "instructions", "messages")  # in the order that a cache reads them
 _CUT_SHARE = 0.4  # our estimate runs high, but never this high
 _CUT_FROM_TOKENS = 6000
-_TRUNCATED = "prompt_truncated"
 
 
 class PromptWatch(Extension):
@@ -52,10 +51,6 @@ def _cause(turn: TurnContext, request: Request, previous: ModelFinished, sent_at
 
 async def _check_for_cut(turn: TurnContext, request: Request, usage: Usage) -> None:
     sent, setting = request.history.tokens, request.model.window_setting
-    if setting and sent > _CUT_FROM_TOKENS and usage.input_tokens < _CUT_SHARE * sent and not turn.records(_TRUNCATED):
-        await turn.record(_TRUNCATED, "noticed", value=True)
-        await turn.notice(
-            f"About {sent:,} tokens were sent, but the server counted {usage.input_tokens:,}. "
-            f"It may be dropping the start of the prompt. Raise {setting}.",
-            _TRUNCATED,
-        )
+    if setting and sent > _CUT_FROM_TOKENS and usage.input_tokens < _CUT_SHARE * sent:
+        message = f"The server counts far fewer tokens than were sent, so it may be dropping some. Raise {setting}."
+        await turn.notice_once(message, "prompt_truncated")

@@ -7,7 +7,7 @@ import msgspec
 
 from turnwheel.agent import Agent
 from turnwheel.core.errors import UsageError
-from turnwheel.manifest.home import store_path
+from turnwheel.manifest.home import home, store_path
 from turnwheel.manifest.layers import WORKSPACE_FILE, file_layers, merged
 from turnwheel.manifest.schema import Manifest, Table
 from turnwheel.models.config import model_with_key
@@ -48,6 +48,8 @@ def build_agent(table: Table, workspace: Path, /, **overrides: Any) -> Agent:
         "shell": manifest.shell,
         "workspace": workspace,
         "store": store_path(),
+        "hooks": manifest.hooks,
+        "private_paths": [home()],
     }
     return Agent(**arguments | overrides)
 
@@ -59,4 +61,4 @@ def agent_from_file(path: Path, overrides: dict[str, Any]) -> Agent:
         table.pop("model", None)
     else:
         table, _ = with_model(table)
-    return build_agent(table, workspace, **overrides)
+    return build_agent(table, workspace, **{"control_files": [path]} | overrides)

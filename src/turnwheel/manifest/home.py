@@ -9,7 +9,7 @@ def home() -> Path:
         return Path(named).expanduser().resolve()
     import platformdirs
 
-    return platformdirs.user_data_path("turnwheel")
+    return platformdirs.user_data_path("turnwheel").resolve()
 
 
 def store_path() -> Path:

@@ -42,6 +42,10 @@ def merged(tables: Iterable[Table]) -> Table:
             ]
             if rules:
                 result["permissions"] = result["permissions"] | {key: list(dict.fromkeys(rules))}
+        for event, hooks in weaker.get("hooks", {}).items():  # a guard cannot be taken away by a stronger layer
+            result["hooks"] = result["hooks"] | {
+                event: [*hooks, *(h for h in result["hooks"][event] if h not in hooks)]
+            }
     return result
 
 

@@ -13,9 +13,10 @@ import msgspec
 from turnwheel.core.errors import UsageError
 from turnwheel.core.files import read_settings_file
 from turnwheel.core.settings import Limits, Settings
-from turnwheel.extensions.permissions import Permissions
+from turnwheel.extensions.hooks.settings import HookTable
+from turnwheel.extensions.permissions.settings import Permissions
 from turnwheel.models.config import Model
-from turnwheel.tools.shell import ShellSettings
+from turnwheel.tools.launching import ShellSettings
 
 Table = dict[str, Any]
 
@@ -30,6 +31,7 @@ class Manifest(Settings, frozen=True, kw_only=True):
     limits: Limits = Limits()
     permissions: Permissions = Permissions()
     shell: ShellSettings = ShellSettings()
+    hooks: HookTable | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,7 +90,7 @@ def _check(layer: Layer, value: Any, kind: Any, path: tuple[str, ...]) -> None:
         return
     if struct and isinstance(value, dict) and typing.get_origin(kind) is not list:
         _check_keys(layer, value, struct, path)
-        if struct is Manifest:
+        if struct in (Manifest, HookTable):
             return
         if struct is Model:  # another layer may name it
             value = {"name": "openai:any"} | value

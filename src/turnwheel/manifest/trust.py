@@ -8,7 +8,7 @@ import msgspec
 
 from turnwheel.core.errors import UsageError
 from turnwheel.core.text import stable_id
-from turnwheel.extensions.permissions import MODES, Permissions
+from turnwheel.extensions.permissions.settings import MODES, Permissions
 from turnwheel.manifest.home import home
 from turnwheel.manifest.schema import Layer, Table
 from turnwheel.models.config import ENDPOINT_KEYS
@@ -23,7 +23,12 @@ def powers(table: Table, weaker: Table) -> Iterator[str]:
         if model.get("name", "").startswith("local:"):  # it would download a file, and hand it to native code
             yield f"{name}.name"
     asked, granted = table.get("permissions", {}), weaker.get("permissions", {})
-    yield from (f"permissions.{key}" for key in ("allow", "network") if asked.get(key))
+    yield from (f"permissions.{key}" for key in ("allow", "network", "shell_network") if asked.get(key))
+    yield from (f"hooks.{event}" for event, hooks in table.get("hooks", {}).items() if hooks)
+    if asked.get("sandbox") not in (None, "bubblewrap", granted.get("sandbox", "auto")) and (
+        asked["sandbox"] != "required" or granted.get("sandbox") == "bubblewrap"
+    ):
+        yield "permissions.sandbox"
     if MODES.index(asked.get("mode", MODES[0])) > MODES.index(granted.get("mode", Permissions().mode)):
         yield "permissions.mode"
     if asked.get("fence") is False:
@@ -32,9 +37,13 @@ def powers(table: Table, weaker: Table) -> Iterator[str]:
         yield "permissions.ask"
     if "tools" in table and "tools" in weaker and set(table["tools"]) - set(weaker["tools"]):
         yield "tools"
-    own_limits = weaker.get("limits", {})
-    yield from (f"limits.{key}" for key, value in table.get("limits", {}).items() if value > own_limits.get(key, value))
-    if any(key.endswith("usd") for key in own_limits):
+    for name in ("limits", "shell"):
+        yield from (
+            f"{name}.{key}"
+            for key, value in table.get(name, {}).items()
+            if value > weaker.get(name, {}).get(key, value)
+        )
+    if any(key.endswith("usd") for key in weaker.get("limits", {})):
         yield from (f"{name}.price" for name, model in models.items() if "price" in model)
 
 

@@ -139,5 +139,6 @@ def _mend(copy: Copy, entries: list[e.Entry], report: Imported) -> None:
             copy.add(e.Notice("Lines of the imported file were lost.", e.DAMAGED))
         report.problems.append("the last turn had open calls, which were closed without being run")
     copy.close_turn("imported")
+    copy.revoke_leases()
     if state.model not in (None, DEFAULT_MODEL) or state.max_output_tokens:
         copy.add(e.ModelSwitched("user", DEFAULT_MODEL, 0))

@@ -34,6 +34,7 @@ class MemoryStore(Store):
     def __init__(self) -> None:
         self._sessions: dict[str, _Session] = {}
         self._with_mail: set[str] = set()
+        self._values: dict[str, dict[str, Any]] = {}
         self._days: dict[str, Spend] = {}
         self._lock = threading.Lock()  # agents on different threads may share a store
 
@@ -129,6 +130,12 @@ class MemoryStore(Store):
 
     async def save_settings(self, session_id: str, settings: dict[str, Any]) -> None:
         self._get(session_id).settings = settings
+
+    async def values(self, scope: str) -> dict[str, Any]:
+        return {key: value for key, value in self._values.get(scope, {}).items() if value is not None}
+
+    async def put_value(self, scope: str, key: str, value: Any) -> None:
+        self._values.setdefault(scope, {})[key] = value
 
     async def spent(self, day: str) -> Spend:
         return self._days.get(day, Spend())

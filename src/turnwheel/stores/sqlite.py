@@ -178,6 +178,20 @@ class SqliteStore(Store):
         query = "UPDATE sessions SET settings = ? WHERE number = ?"
         await self._db.run(lambda db: db.execute(query, (to_json(settings), _number(db, session_id))), write=True)
 
+    async def values(self, scope: str) -> dict[str, Any]:
+        query = "SELECT key, value FROM scoped WHERE scope = ? ORDER BY rowid"
+        return await self._db.run(
+            lambda db: {key: msgspec.json.decode(value) for key, value in db.execute(query, (scope,))}
+        )
+
+    async def put_value(self, scope: str, key: str, value: Any) -> None:
+        def put(db: Connection) -> None:
+            db.execute("DELETE FROM scoped WHERE scope = ? AND key = ?", (scope, key))
+            if value is not None:
+                db.execute("INSERT INTO scoped VALUES (?, ?, ?)", (scope, key, to_json(value)))
+
+        await self._db.run(put, write=True)
+
     async def spent(self, day: str) -> Spend:
         return await self._db.run(lambda db: _spent(db, day))
 

@@ -7,6 +7,7 @@ import ipaddress
 import re
 import socket
 from collections.abc import Callable
+from typing import NamedTuple
 from urllib.parse import urljoin
 
 from turnwheel.core.errors import ToolError
@@ -21,15 +22,19 @@ _TEXT_TYPES = re.compile(r"^text/|(json|xml|javascript|yaml|toml)\s*(;|$)", re.I
 _HEADERS = {"accept": "text/markdown, text/html;q=0.9, */*;q=0.5", "accept-encoding": "gzip"}
 
 
-async def fetch(url: str, allowed: Callable[[str], bool]) -> str:
+class Moved(NamedTuple):
+    url: str
+
+
+async def fetch(url: str, same_host: Callable[[str], bool]) -> str | Moved:
     try:
         async with asyncio.timeout(MAX_SECONDS):
             for _ in range(MAX_REDIRECTS + 1):
                 status, headers, body = await _get(url)
                 if status not in (301, 302, 303, 307, 308) or "location" not in headers:
                     return await _page(url, status, headers.get("content-type", ""), body)
-                if not allowed(url := urljoin(url, headers["location"])):
-                    raise ToolError(f"It redirects to {url}, whose host is not allowed. Fetch that URL to ask for it.")
+                if not same_host(url := urljoin(url, headers["location"])):
+                    return Moved(url)
     except TimeoutError:
         raise ToolError(f"{url} did not finish within {MAX_SECONDS} s.") from None
     except (ConnectError, RouteError, OSError, ValueError) as error:

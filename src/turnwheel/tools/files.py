@@ -4,16 +4,18 @@ import asyncio
 import hashlib
 from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 from turnwheel.core.calls import ToolContext
+from turnwheel.core.context import TurnContext
 from turnwheel.core.errors import ToolError
 from turnwheel.core.parts import Image, image_type
 from turnwheel.core.text import shorten
-from turnwheel.core.tool import Effect, Output
+from turnwheel.core.tool import Access, Effect, Output, Tool
 from turnwheel.tools.function import tool
 from turnwheel.tools.toolset import Toolset
-from turnwheel.workspace.folder import MAX_FILE_BYTES, Folder, read_start
-from turnwheel.workspace.search import Page, find_files, find_lines
+from turnwheel.workspace.folder import MAX_FILE_BYTES, Folder, read_start, read_whole, write_atomically
+from turnwheel.workspace.search import Page, Visible, find_files, find_lines
 from turnwheel.workspace.textfile import TextFile, replace_text, split_lines, unified_diff
 
 MAX_RESULTS = 200
@@ -29,10 +31,13 @@ class Files(Toolset):
         super().__init__(offered)
         self._folder = folder
 
+    def access(self, tool: Tool, turn: TurnContext, arguments: dict[str, Any]) -> Access:
+        return self._folder.access(arguments.get("path") or ".", tool.effects)
+
     @tool(effects=[Effect.READ_LOCAL], replay_safe=True)
     async def read_file(self, context: ToolContext, path: str, offset: int = 1, limit: int = 2000) -> Output:
         """Read a text file or an image. `offset` is the first line to show, and `limit` the number of lines."""
-        real = self._folder.resolve(path)
+        real = _judged_path(context)
         data, size = await asyncio.to_thread(read_start, real, path)
         await self._remember(context, real, data)
         if media_type := image_type(data):
@@ -52,7 +57,7 @@ class Files(Toolset):
     @tool(effects=[Effect.WRITE_LOCAL])
     async def write_file(self, context: ToolContext, path: str, content: str) -> Output:
         """Create a file, or replace all of its content."""
-        real, before = self._folder.resolve(path), b""
+        real, before = _judged_path(context), b""
         if real.exists():
             before, _ = await asyncio.to_thread(read_start, real, path)
             self._require_unchanged(context, real, before)
@@ -63,8 +68,8 @@ class Files(Toolset):
     @tool(effects=[Effect.WRITE_LOCAL])
     async def edit_file(self, context: ToolContext, path: str, old: str, new: str, replace_all: bool = False) -> Output:
         """Replace the text `old` with `new` in a file. `old` must match exactly, and once unless `replace_all`."""
-        before = await asyncio.to_thread(self._folder.read_bytes, path)
-        self._require_unchanged(context, self._folder.resolve(path), before)
+        before = await asyncio.to_thread(read_whole, _judged_path(context), path)
+        self._require_unchanged(context, _judged_path(context), before)
         if (file := TextFile.decode(before)) is None:
             raise ToolError(f"{path} is a binary file, and cannot be edited as text.")
         text, count = await asyncio.to_thread(replace_text, file.text, old, new, everywhere=replace_all)
@@ -79,10 +84,10 @@ class Files(Toolset):
 
         A pattern with no slash matches names at any depth.
         """
-        folder = self._folder.resolve(path)
+        folder = _judged_path(context)
         if not folder.is_dir():
             raise ToolError(f"{path} is not a folder.")
-        page = await find_files(folder, pattern.removeprefix(f"{folder}/"), MAX_RESULTS)
+        page = await find_files(folder, pattern.removeprefix(f"{folder}/"), MAX_RESULTS, self._visible(folder))
         return _listing(Page([self._folder.relative(folder / name) for name in page.lines], page.more))
 
     @tool(effects=[Effect.READ_LOCAL], replay_safe=True)
@@ -91,13 +96,21 @@ class Files(Toolset):
 
         `glob` narrows the files by name. Ignored files, binary files and those over 16 MB are passed over.
         """
-        return _listing(await find_lines(self._folder.resolve(path), pattern, glob, MAX_RESULTS, self._folder.relative))
+        target = _judged_path(context)
+        return _listing(
+            await find_lines(target, pattern, glob, MAX_RESULTS, self._folder.relative, self._visible(target))
+        )
+
+    def _visible(self, target: Path) -> Visible | None:
+        bounds = self._folder.bounds
+        hides_some = bounds.limits_searches or any(path.is_relative_to(target) for path in bounds.private)
+        return bounds.searchable if hides_some and target.is_dir() else None
 
     async def _save(self, context: ToolContext, path: str, data: bytes, report: str, before: str, after: str) -> Output:
-        real = self._folder.resolve(path)
+        real = _judged_path(context)
         name = self._folder.relative(real)
         diff = await asyncio.to_thread(unified_diff, before, after, name)
-        await asyncio.to_thread(self._folder.write_bytes, path, data)
+        await asyncio.to_thread(write_atomically, real, data, name=path)
         await self._remember(context, real, data[:MAX_FILE_BYTES])
         return Output(report, files_changed=[name], details={"diff": diff})
 
@@ -110,6 +123,12 @@ class Files(Toolset):
         name = self._folder.relative(real)
         if context.turn.records(_SEEN).get(name) not in (None, _digest(data)):
             raise ToolError(f"{name} has changed since you read it, so it was left alone. Read it again first.")
+
+
+def _judged_path(context: ToolContext) -> Path:
+    """Resolving the path again could give another file than the one that the gate let through."""
+    assert context.admitted.access.path
+    return context.admitted.access.path
 
 
 def _digest(data: bytes) -> str:

@@ -12,10 +12,11 @@ from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
 import msgspec
 
 from turnwheel.core.calls import ToolContext
+from turnwheel.core.context import TurnContext
 from turnwheel.core.errors import UsageError
 from turnwheel.core.parts import Image, ToolSpec
 from turnwheel.core.threads import call_user_function, is_async_callable
-from turnwheel.core.tool import Effect, Output, Tool
+from turnwheel.core.tool import Access, Effect, Output, Tool
 from turnwheel.tools.shapes import Json, Shape, shape_of
 
 P = ParamSpec("P")
@@ -44,7 +45,8 @@ class FunctionTool(Tool, Generic[P, R]):
         self.requires_approval = options.get("requires_approval", False)
         self.trusted = options.get("trusted", False)
         self.effects = parse_effects(options["effects"]) if "effects" in options else None
-        self._options = options
+        self.describe_access: Callable[[TurnContext, Json], Access] | None = None
+        self._description = options.get("description")
         self._is_async = is_async_callable(function)
         self._signature: _Signature | None = None
         self._name = options.get("name") or getattr(_innermost(function), "__name__", "")
@@ -58,7 +60,7 @@ class FunctionTool(Tool, Generic[P, R]):
     def signature(self) -> "_Signature":
         """Read on first use: until a method is bound, or its module has run, its signature is not final."""
         if self._signature is None:
-            self._signature = _Signature(self.function, self._name, self._options.get("description"))
+            self._signature = _Signature(self.function, self._name, self._description)
         return self._signature
 
     @property
@@ -78,6 +80,9 @@ class FunctionTool(Tool, Generic[P, R]):
         bound = copy.copy(self)
         bound.function, bound._signature = self.function.__get__(instance, owner), None
         return bound
+
+    def access(self, turn: TurnContext, arguments: Json) -> Access:
+        return self.describe_access(turn, arguments) if self.describe_access else Access(self.effects)
 
     def validate(self, arguments: Json) -> None:
         self.signature.load(arguments)

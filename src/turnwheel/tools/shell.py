@@ -2,9 +2,7 @@
 
 import asyncio
 import json
-import os
 import re
-import shutil
 from collections.abc import Awaitable, Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -16,35 +14,25 @@ from turnwheel.core.ending import Ending
 from turnwheel.core.errors import ToolError
 from turnwheel.core.extension import Call, Skip
 from turnwheel.core.parts import Text
-from turnwheel.core.settings import Settings
 from turnwheel.core.text import fenced, shorten
-from turnwheel.core.tool import Effect, Output
+from turnwheel.core.tool import Access, Effect, Output, Tool
 from turnwheel.tools import polling
-from turnwheel.tools.function import FunctionTool, tool
+from turnwheel.tools.function import tool
+from turnwheel.tools.launching import UNCONFINED, Launcher, ShellSettings
 from turnwheel.tools.polling import Quiet
 from turnwheel.tools.toolset import Toolset
-from turnwheel.workspace.commands import Command, Commands, InputKind
+from turnwheel.workspace.commands import Command, InputKind
 from turnwheel.workspace.folder import Folder
+from turnwheel.workspace.sandbox.confine import Sandbox
 from turnwheel.workspace.unread import KEPT_BYTES
 
 MAX_HANDLES = 64
 CTRL_C = "\x03"
-UNCONFINED = frozenset({Effect.WRITE_LOCAL, Effect.WRITE_EXTERNAL, Effect.COMPUTE})
 _LEAST_MS, _USUAL_MS, _MOST_MS, _POLL_MS = 250, 10_000, 30_000, 300_000
 _BYTES_PER_TOKEN = 4
 _LIVE_CHARS = 200_000  # of one call's output are shown to subscribers as it runs
 _LIVE = "commands"
-_PLAIN_OUTPUT = {"TERM": "dumb", "NO_COLOR": "1", "PAGER": "cat", "GIT_PAGER": "cat", "GIT_TERMINAL_PROMPT": "0"}
 _TERMINAL_NOISE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\r+(?=\n)")
-
-
-class ShellSettings(Settings, frozen=True, kw_only=True):
-    quiet_seconds: float = 90
-    background_seconds: float = 1800
-    """How long a turn waits for a background command once the model has stopped."""
-
-    def __post_init__(self) -> None:
-        self.require_positive("quiet_seconds", "background_seconds", zero=True)
 
 
 @dataclass(slots=True)
@@ -54,27 +42,41 @@ class _Handle:
     command: Command
     quiet: Quiet
     holds_turn: str | None
-
-
-class _StdinTool(FunctionTool[..., Any]):
-    def effects_of(self, arguments: dict[str, Any]) -> frozenset[Effect] | None:
-        """Reading a command, or stopping it, does nothing new."""
-        return frozenset({Effect.READ_LOCAL}) if arguments.get("chars") in (None, "", CTRL_C) else self.effects
+    escalated: bool
+    unfinished_line: str = ""
+    """What has been typed but not yet entered, which belongs to the next command."""
 
 
 class Shell(Toolset):
     names: ClassVar[tuple[str, ...]] = ("exec_command", "write_stdin")
 
-    def __init__(self, folder: Folder, offered: Collection[str], settings: ShellSettings) -> None:
+    def __init__(
+        self, folder: Folder, offered: Collection[str], settings: ShellSettings, sandbox: Sandbox | None
+    ) -> None:
         super().__init__(offered)
         self._folder = folder
         self._settings = settings
-        self._commands = Commands()
+        self._launcher = Launcher(settings, sandbox)
         self._handles: dict[str, dict[int, _Handle]] = {}
 
     async def __aexit__(self, *exception: object) -> None:
         self._handles.clear()
-        await self._commands.close()
+        await self._launcher.close()
+
+    def access(self, tool: Tool, turn: TurnContext, arguments: dict[str, Any]) -> Access:
+        if tool.name == "exec_command":
+            reason, cwd = arguments.get("escalate") or None, self._folder.real_path(arguments.get("workdir") or ".")
+            return Access(
+                self._launcher.effects(escalated=bool(reason)), script=arguments["cmd"], cwd=cwd, escalation=reason
+            )
+        handle, chars = self._of(turn).get(arguments["session_id"]), arguments.get("chars") or ""
+        if handle is None or chars == CTRL_C or not (chars or (arguments.get("eof") and handle.unfinished_line)):
+            return Access(frozenset({Effect.READ_LOCAL}))  # reading a command, or stopping it, does nothing new
+        reason = "the command that reads it runs outside the sandbox" if handle.escalated else None
+        script = (handle.unfinished_line + chars).replace("\r", "\n")
+        return Access(
+            self._launcher.effects(escalated=handle.escalated), script=script, cwd=self._folder.root, escalation=reason
+        )
 
     # The tools
 
@@ -90,25 +92,25 @@ class Shell(Toolset):
         interactive: bool = False,
         tty: bool = False,
         background: bool = False,
+        escalate: str = "",
     ) -> Output:
         """Run a shell command, and wait up to `yield_time_ms` (at most 30000) for it to exit.
 
         If it is still running, the result has a `session_id` for write_stdin. Standard input is closed unless
         `interactive` (a pipe) or `tty` (a terminal) is set. Set `background` for a job that will end by itself, such as
         a build: if you stop while it runs, you are called again with its result. Do not set it for a server.
+        To run a command outside the sandbox, give the reason in `escalate`; the user is asked.
         """
         turn = context.turn
         try:
             await self._make_room(turn)
             cwd = self._folder.resolve(workdir)
-            env = turn.log.secrets.without_keys(os.environ) | _PLAIN_OUTPUT | {"PWD": str(cwd)}
-            argv = [shutil.which("bash") or "/bin/sh", "-c", cmd]
             kind: InputKind = "tty" if tty else "pipe" if interactive else "closed"
-            command = self._commands.start(argv, cwd, env, kind, turn.log.secrets)
+            command = await self._launcher.start(turn, cmd, cwd, kind, escalated=bool(escalate))
         except (ToolError, OSError, ValueError) as error:
             return _error(f"The command did not start: {error}")
         quiet = Quiet(command, self._settings.quiet_seconds)
-        handle = _Handle(turn.state.seq, cmd, command, quiet, turn.id if background else None)
+        handle = _Handle(turn.state.seq, cmd, command, quiet, turn.id if background else None, bool(escalate))
         self._handles.setdefault(turn.session_id, {})[handle.id] = handle
         try:
             await turn.record(_LIVE, str(handle.id), shorten(cmd, 200))
@@ -119,7 +121,8 @@ class Shell(Toolset):
             raise
         return await self._read(turn, handle, max_output_tokens, is_poll=False)
 
-    async def _write_stdin(
+    @tool(effects=UNCONFINED)
+    async def write_stdin(
         self,
         context: ToolContext,
         session_id: int,
@@ -143,6 +146,7 @@ class Shell(Toolset):
             await command.interrupt()
         elif command.takes_input and not is_poll:
             command.write(chars, eof=eof)
+            handle.unfinished_line = re.split(r"(?<![\\\r])[\r\n]", handle.unfinished_line + chars)[-1]
         elif chars and not command.exit.done():
             return _error("Its standard input is closed. To send input, start the command with `interactive` or `tty`.")
         usual, most = (_POLL_MS, _POLL_MS) if is_poll else (_USUAL_MS, _MOST_MS)
@@ -150,9 +154,8 @@ class Shell(Toolset):
         await _watch(context, command, seconds, give_way=is_poll)
         return await self._read(context.turn, handle, max_output_tokens, is_poll=is_poll)
 
-    write_stdin = _StdinTool(_write_stdin, name="write_stdin", effects=UNCONFINED)
-
     async def _read(self, turn: TurnContext, handle: _Handle, max_tokens: int | None, *, is_poll: bool) -> Output:
+        await self._launcher.check(turn)
         command, unread = handle.command, handle.command.take()
         handle.quiet.note_read(had_output=unread.size > 0, is_poll=is_poll)
         most = turn.limits.tool_output_chars
@@ -210,6 +213,7 @@ class Shell(Toolset):
         finally:
             running = [handle for handle in self._of(turn).values() if not handle.command.exit.done()]
             turn.report["running_commands"] = [e.RunningCommand(each.id, shorten(each.cmd, 200)) for each in running]
+            await self._launcher.tidy(turn)
 
     async def on_input(self, turn: TurnContext, message: e.Message) -> None:
         turn.scratch[self] = 0  # episodes of quiet polling

@@ -4,8 +4,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from turnwheel.core.calls import ToolContext
+from turnwheel.core.context import TurnContext
 from turnwheel.core.parts import ToolSpec
-from turnwheel.core.tool import Effect, Output, Tool
+from turnwheel.core.tool import Access, Output, Tool
 
 DESCRIPTIONS = {
     "read_file": "Read a text file.",
@@ -28,8 +29,8 @@ class Brief(Tool):
     def spec(self) -> ToolSpec:
         return self._spec
 
-    def effects_of(self, arguments: dict[str, Any]) -> frozenset[Effect] | None:
-        return self._full.effects_of(arguments)
+    def access(self, turn: TurnContext, arguments: dict[str, Any]) -> Access:
+        return self._full.access(turn, arguments)
 
     def validate(self, arguments: dict[str, Any]) -> None:
         self._full.validate(arguments)

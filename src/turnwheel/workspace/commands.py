@@ -189,9 +189,12 @@ class Command:
                 if not self.exit.done() and signal_group(self._process.pid, number):
                     await asyncio.wait([self.exit], timeout=_SIGNAL_SECONDS)
         finally:
-            if not self.gone.done():
-                signal_group(self._process.pid, signal.SIGKILL)
+            self.kill()
         await asyncio.wait([self.exit], timeout=_SIGNAL_SECONDS)
+
+    def kill(self) -> None:
+        if not self.gone.done():
+            signal_group(self._process.pid, signal.SIGKILL)
 
     def close(self) -> None:
         self._close_input()

@@ -3,24 +3,22 @@
 import contextlib
 import os
 import stat
+from collections.abc import Iterator
 from pathlib import Path
 
 from turnwheel.core.errors import ToolError, UsageError
 from turnwheel.core.text import new_id
+from turnwheel.core.tool import Access, Effect
+from turnwheel.workspace.paths import Bounds, first_match
 
 MAX_FILE_BYTES = 16 * 2**20
 _KINDS = {stat.S_IFDIR: "a folder", stat.S_IFIFO: "a FIFO", stat.S_IFSOCK: "a socket"}
 
 
-class OutsideWorkspaceError(ToolError):
-    pass
-
-
 class Folder:
-    def __init__(self, root: str | os.PathLike[str]) -> None:
-        self.root = Path(root).expanduser().resolve()
-        if not self.root.is_dir():
-            raise UsageError(f"The workspace {root} is not a folder. Create it, or name another.")
+    def __init__(self, root: Path, bounds: Bounds) -> None:
+        self.root = root
+        self.bounds = bounds
 
     def real_path(self, path: str) -> Path:
         """Where a path leads once every link in it is followed, dangling ones too."""
@@ -28,34 +26,62 @@ class Folder:
             raise ToolError("A path cannot hold a NUL character.")
         return Path(os.path.realpath(self.root / os.path.expanduser(path)))
 
+    def access(self, path: str, effects: frozenset[Effect] | None) -> Access:
+        return Access(effects, self.real_path(path), Path(os.path.normpath(self.root / os.path.expanduser(path))))
+
     def resolve(self, path: str) -> Path:
         real = self.real_path(path)
         if not real.is_relative_to(self.root):
-            raise OutsideWorkspaceError(f"{path} leads outside the workspace.")
+            raise ToolError(f"{path} leads outside the workspace.")
         return real
 
     def relative(self, real: Path) -> str:
         return str(real.relative_to(self.root) if real.is_relative_to(self.root) else real)
 
     def read_bytes(self, path: str) -> bytes:
-        data, size = read_start(self.resolve(path), path)
-        if size > len(data):
-            raise ToolError(f"{path} is {size:,} bytes, over the limit of {MAX_FILE_BYTES >> 20} MB. Use a command.")
-        return data
+        real = self.resolve(path)
+        if first_match(self.bounds.unreadable, real, self.root / path) or self.bounds.is_private(real):
+            raise ToolError(f"Reading {path} is denied.")
+        return read_whole(real, path)
 
     def write_bytes(self, path: str, data: bytes) -> None:
-        try:
-            write_atomically(self.resolve(path), data, name=path)
-        except OSError as error:
-            raise ToolError(f"Cannot write {path}: {error.strerror}.") from error
+        real, bounds = self.resolve(path), self.bounds
+        if first_match((*bounds.read_only, *bounds.unreadable, *bounds.protected), real, self.root / path):
+            raise ToolError(f"{path} is protected, and cannot be written.")
+        write_atomically(real, data, name=path)
+
+
+def workspace_root(path: str | os.PathLike[str]) -> Path:
+    if not (root := Path(path).expanduser().resolve()).is_dir():
+        raise UsageError(f"The workspace {root} is not a folder. Create it, or name another.")
+    return root
+
+
+@contextlib.contextmanager
+def _parent_of(real: Path, *, create: bool = False) -> Iterator[int]:
+    """Follows no link. A real path has none, unless a command has swapped one in since the path was judged."""
+    flags = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW
+    folder = os.open("/", flags)
+    try:
+        for name in real.parts[1:-1]:
+            if create and not os.access(name, os.F_OK, dir_fd=folder):
+                with contextlib.suppress(FileExistsError):
+                    os.mkdir(name, dir_fd=folder)
+            folder, outer = os.open(name, flags, dir_fd=folder), folder
+            os.close(outer)
+        yield folder
+    finally:
+        os.close(folder)
 
 
 def read_start(real: Path, name: str, limit: int = MAX_FILE_BYTES) -> tuple[bytes, int]:
     """Up to `limit` bytes of a regular file, and its size. Anything else is refused before it can block."""
     try:
         _require_regular(real.stat().st_mode, name)
-        with open(os.open(real, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW), "rb") as file:
-            status = os.fstat(file.fileno())
+        with _parent_of(real) as folder:
+            descriptor = os.open(real.name, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW, dir_fd=folder)
+        with open(descriptor, "rb") as file:
+            status = os.fstat(descriptor)
             _require_regular(status.st_mode, name)
             data = file.read(limit) if status.st_size > limit or not status.st_size else file.read()
             return data, status.st_size if status.st_size > limit else len(data)
@@ -63,6 +89,13 @@ def read_start(real: Path, name: str, limit: int = MAX_FILE_BYTES) -> tuple[byte
         raise ToolError(f"{name} does not exist.") from None
     except OSError as error:
         raise ToolError(f"Cannot read {name}: {error.strerror}.") from error
+
+
+def read_whole(real: Path, name: str) -> bytes:
+    data, size = read_start(real, name)
+    if size > len(data):
+        raise ToolError(f"{name} is {size:,} bytes, over the limit of {MAX_FILE_BYTES >> 20} MB. Use a command.")
+    return data
 
 
 def _require_regular(mode: int, name: str) -> None:
@@ -73,18 +106,22 @@ def _require_regular(mode: int, name: str) -> None:
 def write_atomically(real: Path, data: bytes, *, name: str, mode: int | None = None) -> None:
     """A reader, or a crash, finds the old content or the new. An existing file keeps its mode and owner."""
     try:
-        old = real.stat()
-    except FileNotFoundError:
-        old = None
-        real.parent.mkdir(parents=True, exist_ok=True)
-    if old:
-        _require_regular(old.st_mode, name)
-        if mode is None and not os.access(real, os.W_OK):
-            raise ToolError(f"{name} is read-only.")
-        mode = stat.S_IMODE(old.st_mode) if mode is None else mode
-    draft = real.with_name(f".turnwheel-{new_id()}.tmp")
-    try:
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666 if mode is None else 0o600), "wb") as file:
+        old = real.stat() if real.exists() else None
+        if old:
+            _require_regular(old.st_mode, name)
+            if mode is None and not os.access(real, os.W_OK):
+                raise ToolError(f"{name} is read-only.")
+            mode = stat.S_IMODE(old.st_mode) if mode is None else mode
+        with _parent_of(real, create=True) as folder:
+            _replace(folder, real.name, data, mode, old)
+    except OSError as error:
+        raise ToolError(f"Cannot write {name}: {error.strerror}.") from error
+
+
+def _replace(folder: int, name: str, data: bytes, mode: int | None, old: os.stat_result | None) -> None:
+    draft, flags = f".turnwheel-{new_id()}.tmp", os.O_WRONLY | os.O_CREAT | os.O_EXCL
+    with open(os.open(draft, flags, 0o666 if mode is None else 0o600, dir_fd=folder), "wb") as file:
+        try:
             file.write(data)
             file.flush()
             if old:
@@ -93,6 +130,7 @@ def write_atomically(real: Path, data: bytes, *, name: str, mode: int | None = N
             if mode is not None:
                 os.fchmod(file.fileno(), mode)
             os.fsync(file.fileno())
-        draft.replace(real)
-    finally:
-        draft.unlink(missing_ok=True)
+            os.replace(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
+        except BaseException:
+            os.unlink(draft, dir_fd=folder)
+            raise

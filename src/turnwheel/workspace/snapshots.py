@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from turnwheel.core.errors import TurnwheelError
+from turnwheel.core.errors import ToolError, TurnwheelError
 from turnwheel.core.text import new_id, stable_id
 from turnwheel.workspace.folder import MAX_FILE_BYTES, write_atomically
 
@@ -79,8 +79,8 @@ class Snapshots:
             tree = self._git("write-tree", index=index)
             if index.exists():
                 index.replace(shared)
-        except OSError as error:
-            raise SnapshotError(f"its snapshot could not be written ({error.strerror})") from error
+        except (OSError, ToolError) as error:
+            raise SnapshotError(f"its snapshot could not be written ({error})") from error
         finally:
             index.unlink(missing_ok=True)
         blob = self._git("hash-object", "-w", "--stdin", given=msgspec.json.encode(notes))
@@ -118,8 +118,8 @@ class Snapshots:
                 target.symlink_to(os.fsdecode(content))
             else:
                 write_atomically(target, content, name=path, mode=version.mode)
-        except OSError as error:
-            raise SnapshotError(str(error.strerror)) from error
+        except (OSError, ToolError) as error:
+            raise SnapshotError(getattr(error, "strerror", None) or str(error).rstrip(".")) from error
 
     def discard(self) -> None:
         shutil.rmtree(self._git_dir, ignore_errors=True)

@@ -1,0 +1,167 @@
+"""Where each event's hooks run, and what their answers do."""
+
+import logging
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from turnwheel.core.context import TurnContext
+from turnwheel.core.ending import Ending, EndTurn
+from turnwheel.core.events import Message, ToolFinished
+from turnwheel.core.extension import Allow, Amend, Ask, Call, Deny, Extension, Verdict
+from turnwheel.core.model import ModelError, Reply, Request
+from turnwheel.core.secrets import Secrets
+from turnwheel.extensions.hooks.running import Said, run_hook
+from turnwheel.extensions.hooks.settings import Hook
+from turnwheel.workspace.commands import Commands
+
+logger = logging.getLogger("turnwheel")
+
+
+@dataclass(slots=True)
+class _Review:
+    """What the PreToolUse hooks made of one call."""
+
+    arguments: dict[str, Any]
+    answers: list[Said] = field(default_factory=list)
+
+
+class Hooks(Extension):
+    def __init__(self, hooks: dict[str, list[Hook]], cwd: Path, *, run_commands: bool) -> None:
+        self._hooks = {
+            event: [h for h in listed if run_commands or callable(h.command)] for event, listed in hooks.items()
+        }
+        self._skips_some = self._hooks != hooks
+        self._cwd = str(cwd)
+        self._commands = Commands()
+        self._sessions: dict[str, Secrets] = {}
+
+    async def _run(self, hook: Hook, event: str, session_id: str, secrets: Secrets, fields: dict[str, Any]) -> Said:
+        given = {"hook_event_name": event, "session_id": session_id, "cwd": self._cwd, **fields}
+        return await run_hook(hook, given, self._commands, secrets)
+
+    async def _fire(self, turn: TurnContext, event: str, **fields: Any) -> list[Said]:
+        """For an event whose hooks cannot do harm by failing: a failure is reported, and changes nothing."""
+        answers = [
+            await self._run(hook, event, turn.session_id, turn.log.secrets, fields)
+            for hook in self._hooks.get(event, ())
+        ]
+        for failure in filter(None, (said.failed for said in answers)):
+            await turn.notice(f"{failure}.", "hook_failed")
+        return answers
+
+    async def _add_context(self, turn: TurnContext, answers: list[Said]) -> None:
+        if text := "\n".join(filter(None, (said.context or said.printed for said in answers))).strip():
+            await turn.tell(text, source="hook_context")
+
+    # The session and its inputs
+
+    async def around_turn(self, turn: TurnContext, proceed: Callable[[], Awaitable[Ending]]) -> Ending:
+        if self._skips_some:
+            await turn.notice_once("Command hooks do not run in read-only mode.", "hooks_skipped")
+        if turn.session_id not in self._sessions:
+            self._sessions[turn.session_id] = turn.log.secrets
+            is_new = len(turn.state.turn_starts) == 1 and not turn.progress.started.resumed
+            turn.scratch[self] = await self._fire(turn, "SessionStart", source="startup" if is_new else "resume")
+        return await proceed()
+
+    async def before_model(self, turn: TurnContext) -> None:
+        await self._add_context(turn, turn.scratch.pop(self, []))
+
+    async def __aexit__(self, *exception: object) -> None:
+        sessions, self._sessions = self._sessions, {}
+        for session_id, secrets in sessions.items():
+            for hook in self._hooks.get("SessionEnd", ()):
+                if failure := (await self._run(hook, "SessionEnd", session_id, secrets, {})).failed:
+                    logger.warning("%r", failure)
+        await self._commands.close()
+
+    async def on_input(self, turn: TurnContext, message: Message) -> Deny | None:
+        if "UserPromptSubmit" not in self._hooks or message.seq <= turn.records("hooks").get("screened", 0):
+            return None
+        answers = await self._fire(turn, "UserPromptSubmit", prompt=message.text)
+        if reason := next(filter(None, (said.blocked for said in answers)), None):
+            return Deny(f"A UserPromptSubmit hook blocked it: {reason}")
+        await turn.record("hooks", "screened", message.seq)
+        turn.scratch[self] = [*turn.scratch.get(self, ()), *answers]
+        return None
+
+    async def around_model(
+        self, turn: TurnContext, request: Request, proceed: Callable[[Request], Awaitable[Reply]]
+    ) -> Reply:
+        if "ModelCall" not in self._hooks:
+            return await proceed(request)
+        try:
+            reply = await proceed(request)
+        except ModelError as error:
+            await self._fire(turn, "ModelCall", model=request.model.name, purpose=request.purpose, error=error.code)
+            raise
+        model, usage = (reply.model or request.model).name, msgspec.to_builtins(reply.usage)
+        await self._fire(turn, "ModelCall", model=model, purpose=request.purpose, usage=usage, error=None)
+        return reply
+
+    # Calls
+
+    async def _on_call(self, turn: TurnContext, hook: Hook, event: str, call: Call, **fields: Any) -> Said:
+        fields = {"tool_name": call.name, "tool_input": call.arguments, "tool_use_id": call.id, **fields}
+        return await self._run(hook, event, turn.session_id, turn.log.secrets, fields)
+
+    def _for(self, event: str, call: Call) -> list[Hook]:
+        return [hook for hook in self._hooks.get(event, ()) if hook.applies_to(call.name)]
+
+    async def rewrite_call(self, turn: TurnContext, call: Call) -> dict[str, Any] | None:
+        if not (hooks := self._for("PreToolUse", call)):
+            return None
+        review, unseen_by = _Review(call.arguments), 0
+        turn.scratch[self, call.id] = review
+        for index, hook in enumerate(hooks):
+            review.answers.append(
+                said := await self._on_call(turn, hook, "PreToolUse", call, tool_input=review.arguments)
+            )
+            if said.blocked or said.failed:
+                return None
+            if said.updated_input not in (None, review.arguments):
+                review.arguments, unseen_by = said.updated_input or {}, index
+        for index, hook in enumerate(hooks[:unseen_by]):  # a guard must see the arguments that will run
+            review.answers[index] = await self._on_call(turn, hook, "PreToolUse", call, tool_input=review.arguments)
+        return review.arguments
+
+    async def check_call(self, turn: TurnContext, call: Call) -> Verdict | None:
+        review: _Review | None = turn.scratch.get((self, call.id))
+        answers = review.answers if review else []
+        for said in answers:
+            if said.blocked or said.failed:
+                return Deny(said.failed or f"A PreToolUse hook blocked it: {said.blocked}")
+        if asking := next((said for said in answers if said.decision == "ask"), None):
+            return Ask(f"Allow {call.name}? A PreToolUse hook asks first. {asking.reason}".strip())
+        return Allow() if any(said.decision == "allow" for said in answers) else None
+
+    async def after_call(self, turn: TurnContext, call: Call, result: ToolFinished) -> Amend | None:
+        review: _Review | None = turn.scratch.pop((self, call.id), None)
+        event = "PostToolUseFailure" if result.is_error else "PostToolUse"
+        answers = [
+            await self._on_call(turn, hook, event, call, tool_response=result.output) for hook in self._for(event, call)
+        ]
+        faults = [
+            said.failed or f"A {event} hook objects: {said.blocked}" for said in answers if said.failed or said.blocked
+        ]
+        feedback = [
+            *(said.context for said in (*(review.answers if review else ()), *answers) if said.context),
+            *faults,
+        ]
+        return Amend("\n".join(feedback), is_error=bool(faults)) if feedback else None
+
+    async def on_stop(self, turn: TurnContext) -> None:
+        reopened, answer = turn.times_told(self), turn.progress.answer
+        answers = await self._fire(
+            turn, "Stop", stop_hook_active=reopened > 0, last_assistant_message=answer.text if answer else ""
+        )
+        for hook, said in zip(self._hooks.get("Stop", ()), answers, strict=True):
+            if said.blocked and reopened >= hook.limit:
+                raise EndTurn(Ending.because("failed", "reopen_limit", f"A Stop hook still objects: {said.blocked}"))
+            if said.blocked:
+                await turn.tell(said.blocked, source=self.name, fence="Stop" if turn.progress.untrusted else None)
+                return

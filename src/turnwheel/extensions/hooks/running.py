@@ -1,0 +1,88 @@
+"""Running one hook, and reading what it says."""
+
+import asyncio
+import json
+import os
+import tempfile
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from turnwheel.core.errors import describe
+from turnwheel.core.secrets import Secrets
+from turnwheel.core.text import shorten
+from turnwheel.core.threads import call_user_function, is_async_callable
+from turnwheel.extensions.hooks.settings import Hook
+from turnwheel.workspace.commands import Commands
+from turnwheel.workspace.unread import KEPT_BYTES
+
+MAX_FEEDBACK_CHARS = 10_000
+_BLOCK = 2
+
+
+@dataclass(frozen=True, slots=True)
+class Said:
+    blocked: str | None = None
+    failed: str | None = None
+    decision: str | None = None
+    reason: str = ""
+    updated_input: dict[str, Any] | None = None
+    context: str = ""
+    printed: str = ""
+
+
+async def run_hook(hook: Hook, given: dict[str, Any], commands: Commands, secrets: Secrets) -> Said:
+    """Whatever goes wrong is in the answer. Only the turn's own cancellation is raised."""
+    text = json.dumps(given, default=str)
+    try:
+        async with asyncio.timeout(hook.timeout):
+            if isinstance(hook.command, str):
+                return await _run_command(hook.command, text, Path(given["cwd"]), commands, secrets)
+            call = partial(hook.command, json.loads(text))
+            return _read(await call_user_function(call, is_async=is_async_callable(hook.command)))
+    except TimeoutError:
+        problem = f"timed out after {hook.timeout:g} s"
+    except asyncio.CancelledError:
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise
+        problem = "was cancelled"
+    except (Exception, SystemExit) as error:  # noqa: BLE001 - a hook is the user's code
+        problem = f"failed ({describe(error)})"
+    return Said(failed=shorten(f"The {given['hook_event_name']} hook {problem}", MAX_FEEDBACK_CHARS))
+
+
+async def _run_command(line: str, given: str, cwd: Path, commands: Commands, secrets: Secrets) -> Said:
+    with tempfile.NamedTemporaryFile(prefix="turnwheel-hook-") as errors:
+        argv = ["/bin/sh", "-c", 'exec /bin/sh -c "$0" 2>"$1"', line, errors.name]
+        command = commands.start(argv, cwd, secrets.without_keys(os.environ), "pipe", secrets)
+        try:
+            command.write(given + "\n", eof=True)
+            status = await asyncio.shield(command.exit)
+        except asyncio.CancelledError:
+            command.kill()
+            raise
+        printed = command.take().excerpt(KEPT_BYTES, KEPT_BYTES).text.strip()
+        complaint = errors.read(MAX_FEEDBACK_CHARS).decode(errors="replace").strip() or printed[:MAX_FEEDBACK_CHARS]
+    if status == _BLOCK:
+        return Said(blocked=complaint or "It gave no reason")
+    if status:
+        raise ChildProcessError(f"exit status {status}. {complaint}".strip())
+    return _read(json.loads(printed) if printed.startswith("{") else printed)
+
+
+def _read(output: Any) -> Said:
+    if output is None or isinstance(output, str):
+        return Said(printed=shorten(output or "", MAX_FEEDBACK_CHARS))
+    if not isinstance(output, dict):
+        raise TypeError(f"it returned {type(output).__name__}, not a dict, text or None")
+    fields = output | (output.get("hookSpecificOutput") or {})
+    decision, updated = fields.get("permissionDecision"), fields.get("updatedInput")
+    if decision not in (None, "allow", "ask", "deny") or not isinstance(updated, dict | None):
+        raise ValueError("permissionDecision is allow, ask or deny, and updatedInput is an object")
+    reason, context = (
+        shorten(str(next(filter(None, map(fields.get, keys)), "")), MAX_FEEDBACK_CHARS)
+        for keys in (("permissionDecisionReason", "reason", "stopReason"), ("additionalContext",))
+    )
+    blocks = decision == "deny" or fields.get("decision") == "block"
+    return Said((reason or "It gave no reason") if blocks else None, None, decision, reason, updated, context)

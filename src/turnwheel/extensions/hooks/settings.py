@@ -1,0 +1,75 @@
+"""`[[hooks.EVENT]]`."""
+
+import difflib
+import re
+from collections.abc import Callable, Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from turnwheel.core.errors import UsageError
+from turnwheel.core.settings import Settings
+
+if TYPE_CHECKING:
+    Command = str | Callable[[dict[str, Any]], Any]
+else:
+    Command = str  # in a manifest; msgspec has no type for a callable
+
+
+class Hook(Settings, frozen=True):
+    command: Command
+    """A shell command that reads JSON on standard input, or a function that takes the same as a dict."""
+    matcher: str = ""
+    """The tools that it is for, as a regular expression or a glob. Empty for all."""
+    timeout: float = 60.0
+    limit: int = 1
+    """For Stop: how many times it may reopen a turn."""
+
+    def __post_init__(self) -> None:
+        self.require_positive("timeout")
+        self.require_positive("limit", zero=True, whole=True)
+        if not (callable(self.command) or (isinstance(self.command, str) and self.command.strip())):
+            raise UsageError("A hook needs a command or a function.")
+        try:
+            self.applies_to("")
+        except re.error as error:
+            raise UsageError(f"The matcher {self.matcher!r} is not a regular expression: {error}.") from error
+
+    def applies_to(self, tool: str) -> bool:
+        if not self.matcher or re.fullmatch(r"[\w*|-]+", self.matcher):
+            return any(fnmatchcase(tool, pattern or "*") for pattern in self.matcher.split("|"))
+        return bool(re.fullmatch(self.matcher, tool))
+
+    @property
+    def label(self) -> str:
+        return self.command if isinstance(self.command, str) else getattr(self.command, "__name__", "function")
+
+
+class HookTable(Settings, frozen=True):
+    SessionStart: list[Hook] = []
+    UserPromptSubmit: list[Hook] = []
+    PreToolUse: list[Hook] = []
+    PostToolUse: list[Hook] = []
+    PostToolUseFailure: list[Hook] = []
+    PreCompact: list[Hook] = []
+    Stop: list[Hook] = []
+    SessionEnd: list[Hook] = []
+    ModelCall: list[Hook] = []
+
+
+GivenHooks = HookTable | Mapping[str, Sequence[Hook | Command] | Hook | Command]
+
+
+def hooks_by_event(given: GivenHooks) -> dict[str, list[Hook]]:
+    events = HookTable.__struct_fields__
+    table: Mapping[str, Any] = msgspec.structs.asdict(given) if isinstance(given, HookTable) else given
+    hooks = {}
+    for event, listed in table.items():
+        if event not in events:
+            raise UsageError(
+                f"There is no hook event {event!r}. The nearest is {difflib.get_close_matches(event, events, 1, 0)[0]}."
+            )
+        each = listed if isinstance(listed, list | tuple) else [listed]
+        hooks[event] = [hook if isinstance(hook, Hook) else Hook(hook) for hook in each]
+    return {event: listed for event, listed in hooks.items() if listed}

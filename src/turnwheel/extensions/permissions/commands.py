@@ -1,0 +1,60 @@
+"""Matching a rule's pattern against one simple command."""
+
+import os
+import re
+import shlex
+from collections.abc import Sequence
+from typing import Literal
+
+from turnwheel.workspace.scripts import Part, Word
+
+
+class CommandPattern:
+    """`git status` is that command exactly, `git status:*` with any more arguments, and `*` any text in between."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self._open_ended = text.endswith((":*", " *"))
+        body = text[:-2] if self._open_ended else text
+        try:
+            self._words = shlex.split(body)
+        except ValueError:
+            self._words = body.split()
+        pieces = map(re.escape, " ".join(self._words).split("*"))
+        self._wildcard = re.compile(".*".join(pieces) + "( .*)?" * self._open_ended, re.DOTALL) if "*" in body else None
+
+    def allows(self, part: Part) -> bool:
+        """Only if it certainly is that command."""
+        if part.sets_variables:
+            return False
+        if self._wildcard:
+            return bool(self._wildcard.fullmatch(" ".join(word.text for word in part.words)))
+        words = part.words[: len(self._words)] if self._open_ended else part.words
+        return list(words) == [Word(text) for text in self._words]
+
+    def catches(self, part: Part) -> Literal["yes", "maybe", "no"]:
+        """However the program is spelled, and whatever options come between."""
+        first, *rest = part.words
+        spellings = (first.text, os.path.basename(first.text))
+        if self._wildcard:
+            if any(self._wildcard.fullmatch(" ".join([name, *(word.text for word in rest)])) for name in spellings):
+                return "yes"
+            return "maybe" if self._words[0] in spellings and not all(word.known for word in rest) else "no"
+        if not self._words or not {self._words[0], os.path.basename(self._words[0])} & set(spellings):
+            return "no"
+        return self._catches_arguments(rest)
+
+    def _catches_arguments(self, arguments: Sequence[Word]) -> Literal["yes", "maybe", "no"]:
+        wanted, after_option = self._words[1:], False
+        for word in arguments:
+            if not wanted and self._open_ended:
+                break
+            if wanted and word.text == wanted[0]:
+                wanted, after_option = wanted[1:], False
+            elif not word.known:
+                return "maybe"
+            elif word.text.startswith("-") or after_option or (wanted and wanted[0].startswith("-")):
+                after_option = word.text.startswith("-") and bool(wanted)
+            else:
+                return "no"
+        return "no" if wanted else "yes"

@@ -1,0 +1,143 @@
+"""The verdict on a call: deny rules, then ask rules, then allow rules, then the mode."""
+
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+import msgspec
+
+from turnwheel.core.context import TurnContext
+from turnwheel.core.extension import Ask, Call, Deny, Extension, Verdict
+from turnwheel.core.store import Store
+from turnwheel.core.text import shorten
+from turnwheel.core.tool import READING_EFFECTS, Effect, Output
+from turnwheel.extensions.permissions.rules import WRITERS, Rules, Touched, touched_by
+from turnwheel.extensions.permissions.settings import Permissions
+from turnwheel.workspace.folder import Folder
+from turnwheel.workspace.paths import Bounds, first_match
+from turnwheel.workspace.scripts import Script, parse_script
+
+_WORKSPACE_EFFECTS = READING_EFFECTS | {Effect.WRITE_LOCAL}
+
+
+def approvals_scope(workspace: str | None, owner: str | None) -> str:
+    return msgspec.json.encode(["approvals", workspace, owner]).decode()
+
+
+async def saved_approvals(store: Store, workspace: str | None, owner: str | None = None) -> list[str]:
+    return list(await store.values(approvals_scope(workspace, owner)))
+
+
+class Policy(Extension):
+    def __init__(self, permissions: Permissions, folder: Folder | None) -> None:
+        self._mode = permissions.mode
+        self._root = folder.root if folder else None
+        self._bounds = folder.bounds if folder else Bounds()
+        root = self._root or Path("/")
+        self._deny, self._ask = Rules(permissions.deny, root), Rules(permissions.ask, root)
+        self._allow = Rules([*permissions.allow, *(f"web_fetch({host.lower()})" for host in permissions.network)], root)
+
+    async def check_call(self, turn: TurnContext, call: Call) -> Verdict | None:
+        text = call.access.script
+        judged = text is not None and (self._deny or self._ask or self._allow or self._bounds.read_only)
+        script = parse_script(text) if judged and text is not None else None
+        files = list(touched_by(call, script))
+        if refusal := self._refusal(call, script, files):
+            return Deny(refusal)
+        if call.access.escalation is not None:
+            return Ask(
+                f"Run this outside the sandbox? {shorten(text or '', 500)} (The reason given: {call.access.escalation})"
+            )
+        question = self._restriction(call, script, files) or self._default(call, script, files)
+        if question and self._narrow_rule(call) in await turn.log.store.values(await self._scope(turn)):
+            return None
+        return question
+
+    def _refusal(self, call: Call, script: Script | None, files: list[Touched]) -> str | None:
+        if self._deny and (rule := self._deny.catching(call, script, files)):
+            return f"The rule `{rule.text}` denies this call"
+        if self._mode == "read-only" and (call.effects is None or not call.effects <= READING_EFFECTS):
+            return f"The mode is read-only, and {call.name} may write"
+        for file in files:
+            if file.writes and (pattern := first_match(self._bounds.read_only, *file.spellings)):
+                return f"`permissions.read_only` has {pattern.text}, so nothing may write {self._shown(file)}"
+            guarded = (
+                first_match(self._bounds.protected, *file.spellings)
+                if file.writes
+                else self._bounds.is_private(file.real)
+            )
+            if (
+                guarded
+                and self._mode != "full"
+                and not self._allow.on_path(WRITERS if file.writes else [call.name], file.real)
+            ):
+                return f"{self._shown(file)} is the agent's own configuration or state, or git's, and is protected"
+        return None
+
+    def _restriction(self, call: Call, script: Script | None, files: list[Touched]) -> Ask | None:
+        """A question that no allow rule, lease or hook can lift."""
+        if self._ask and (rule := self._ask.catching(call, script, files)):
+            return self._question(call, f"The rule `{rule.text}` asks first.")
+        if script and (rule := self._deny.perhaps_catching(call, script) or self._ask.perhaps_catching(call, script)):
+            return self._question(call, f"Its text does not show whether the rule `{rule.text}` applies.")
+        path = call.access.path
+        outside = path and self._root and not path.is_relative_to(self._root)
+        if path and outside and self._mode != "full" and not self._allow.on_path([call.name], path):
+            return self._question(call, "That is outside the workspace.")
+        if call.access.hosts and not (self._allow.whole_tool(call) or self._allow.on_subject(call)):
+            return self._question(call, f"{call.access.hosts[0]} is not in permissions.network.")
+        return None
+
+    def _default(self, call: Call, script: Script | None, files: list[Touched]) -> Ask | None:
+        if call.tool.requires_approval:
+            return self._question(call, "The tool asks for approval.")
+        effects, mode = call.effects, self._mode
+        if (
+            mode == "full"
+            or effects is None
+            or effects <= (_WORKSPACE_EFFECTS if mode == "workspace-write" else READING_EFFECTS)
+        ):
+            return None
+        allow, path = self._allow, call.access.path
+        if allow.whole_tool(call) or allow.on_subject(call) or (path and allow.on_path([call.name], path)):
+            return None
+        if script and allow.cover(call, script, writable=self._root if mode == "workspace-write" else None):
+            return None
+        unconfined = call.access.script is not None and Effect.WRITE_EXTERNAL in effects
+        reason = "It would not be fully sandboxed." if unconfined and mode != "ask" else f"The mode {mode} asks first."
+        return self._question(call, reason, by_default=True)
+
+    def _question(self, call: Call, reason: str, *, by_default: bool = False) -> Ask:
+        access = call.access
+        subject = self._shown(Touched((access.path,), writes=False)) if access.path else access.script
+        return Ask(f"Allow {call.name}{f' {shorten(subject, 500)}' if subject else ''}? {reason}", by_default)
+
+    def _shown(self, file: Touched) -> str:
+        """The real target, never a link's harmless name."""
+        inside = self._root and file.real.is_relative_to(self._root)
+        return str(file.real.relative_to(self._root) if self._root and inside else file.real)
+
+    # "Always"
+
+    async def around_call(self, turn: TurnContext, call: Call, proceed: Callable[[], Awaitable[Output]]) -> Output:
+        approval = turn.approval_of(call)
+        if approval and approval.always and call.access.escalation is None:
+            await turn.log.store.put_value(
+                await self._scope(turn), turn.log.secrets.scrub(self._narrow_rule(call)), True
+            )
+        return await proceed()
+
+    def _narrow_rule(self, call: Call) -> str:
+        """This very command, file, host or set of arguments. It is compared as text, so nothing in it is a wildcard."""
+        access = call.access
+        if access.script is not None:
+            moved = access.cwd and access.cwd != self._root
+            subject = f"{access.script} # in {access.cwd}" if moved else access.script
+        elif access.path or access.hosts:
+            subject = self._shown(Touched((access.path,), writes=False)) if access.path else access.hosts[-1]
+        else:
+            subject = msgspec.json.encode(call.arguments, order="sorted").decode()
+        return f"{call.name}({subject})".encode(errors="backslashreplace").decode()
+
+    async def _scope(self, turn: TurnContext) -> str:
+        info = await turn.log.store.info(turn.session_id)
+        return approvals_scope(str(self._root) if self._root else None, info.owner if info else None)

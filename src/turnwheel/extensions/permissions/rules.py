@@ -1,0 +1,129 @@
+"""Finding the rule, in one list, that applies to a call."""
+
+import os
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import NamedTuple
+
+from turnwheel.core.extension import Call
+from turnwheel.core.tool import Effect
+from turnwheel.extensions.permissions.commands import CommandPattern
+from turnwheel.extensions.permissions.settings import EFFECT, Rule
+from turnwheel.tools.function import parse_effects
+from turnwheel.workspace.paths import PathPattern
+from turnwheel.workspace.scripts import Script, Word
+
+WRITERS = ("write_file", "edit_file")
+_RUNNER = "exec_command"
+
+
+class Touched(NamedTuple):
+    """A file that a call names, as written and as it really is."""
+
+    spellings: tuple[Path, ...]
+    writes: bool
+
+    @property
+    def real(self) -> Path:
+        return self.spellings[-1]
+
+
+def touched_by(call: Call, script: Script | None) -> Iterator[Touched]:
+    access = call.access
+    if access.path:
+        yield Touched((access.written_path or access.path, access.path), Effect.WRITE_LOCAL in (access.effects or ()))
+    if script is None or access.cwd is None:
+        return
+    moves = [part.words[-1].text for part in script.parts if part.words[0].text in ("cd", "pushd")]
+    folders = [access.cwd, *(access.cwd / os.path.expanduser(move) for move in moves[:8])]
+    named = [word for part in script.parts for word in part.words[1:] if word.known and len(word.text) < 256]
+    for words, writes in ((script.writes, True), ((*script.reads, *named[:200]), False)):
+        for path in (folder / os.path.expanduser(word.text) for word in words for folder in folders):
+            if writes or os.path.lexists(path):
+                yield Touched((Path(os.path.normpath(path)), Path(os.path.realpath(path))), writes)
+
+
+class Rules:
+    def __init__(self, texts: Sequence[str], root: Path) -> None:
+        self._rules = [Rule.parse(text) for text in texts]
+        self._root = root
+        self._commands = {rule: CommandPattern(rule.pattern) for rule in self._rules if rule.pattern}
+        self._paths: dict[Rule, PathPattern] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._rules)
+
+    def whole_tool(self, call: Call) -> Rule | None:
+        for rule in self._rules:
+            if rule.tool == EFFECT and parse_effects([rule.pattern or ""]) & (call.effects or frozenset()):
+                return rule
+            if rule.pattern in (None, "*") and rule.names(call.name):
+                return rule
+        return None
+
+    def _with_pattern(self, *tools: str) -> list[Rule]:
+        return [rule for rule in self._commands if rule.tool != EFFECT and rule.names(*tools)]
+
+    def on_commands(self, call: Call) -> list[Rule]:
+        """What is typed into a live shell answers to the same rules as what starts one."""
+        return self._with_pattern(call.name, _RUNNER)
+
+    def on_path(self, tools: Sequence[str], *spellings: Path) -> Rule | None:
+        for rule in self._with_pattern(*tools):
+            if rule not in self._paths:
+                self._paths[rule] = PathPattern(rule.pattern or "", self._root)
+            if self._paths[rule].matches(*spellings):
+                return rule
+        return None
+
+    def on_subject(self, call: Call) -> Rule | None:
+        """For any other tool, a pattern is about the host that it reaches, or else its first argument."""
+        access = call.access
+        if access.path or access.script is not None:
+            return None
+        first = next(iter(call.tool.spec.parameters.get("properties", ())), "")
+        subjects = access.hosts or [str(call.arguments.get(first, ""))]
+        rules = self._with_pattern(call.name)
+        return next((rule for rule in rules if any(fnmatchcase(each, rule.pattern or "") for each in subjects)), None)
+
+    # A rule that restricts applies if it matches any part of a call, and one that allows only if all parts are covered.
+
+    def catching(self, call: Call, script: Script | None, files: Sequence[Touched]) -> Rule | None:
+        for file in files:
+            own = [call.name] if script is None else []
+            if rule := self.on_path([*own, "read_file", *WRITERS * file.writes], *file.spellings):
+                return rule
+        return self.whole_tool(call) or self.on_subject(call) or self._catching_command(call, script, "yes")
+
+    def perhaps_catching(self, call: Call, script: Script | None) -> Rule | None:
+        """A rule that may apply to what cannot be told from the script's text."""
+        if script and script.opaque and (rules := self.on_commands(call)):
+            return rules[0]
+        return self._catching_command(call, script, "maybe")
+
+    def _catching_command(self, call: Call, script: Script | None, certainty: str) -> Rule | None:
+        for rule in self.on_commands(call) if script else ():
+            if script and any(self._commands[rule].catches(part) == certainty for part in script.parts):
+                return rule
+        return None
+
+    def cover(self, call: Call, script: Script, *, writable: Path | None) -> bool:
+        """Whether every command and every redirection of a script is allowed."""
+        patterns = [self._commands[rule] for rule in self.on_commands(call)]
+        if any(pattern.text == call.access.script for pattern in patterns):
+            return True
+        if script.opaque or not patterns:
+            return False
+        moves = any(part.words[0].text in ("cd", "pushd", "popd") for part in script.parts)
+
+        def may_write(word: Word) -> bool:
+            if not word.known or moves or call.access.cwd is None or call.name != _RUNNER:
+                return False
+            real = Path(os.path.realpath(call.access.cwd / os.path.expanduser(word.text)))
+            return bool(self.on_path(WRITERS, real) or (writable and real.is_relative_to(writable)))
+
+        needing = [part for part in script.parts if part.needs_rule]
+        return all(any(each.allows(part) for each in patterns) for part in needing) and all(
+            map(may_write, script.writes)
+        )

@@ -1,0 +1,73 @@
+"""`[permissions]`, and the rules in it."""
+
+import re
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from typing import Literal, NamedTuple, get_args
+
+from turnwheel.core.errors import UsageError
+from turnwheel.core.settings import Settings
+from turnwheel.tools.function import parse_effects
+
+Mode = Literal["read-only", "ask", "workspace-write", "full"]
+MODES: tuple[Mode, ...] = get_args(Mode)
+"""Strictest first."""
+SandboxChoice = Literal["auto", "required", "bubblewrap", "landlock", "off"]
+EFFECT = "effect"
+
+
+class Rule(NamedTuple):
+    text: str
+    tool: str
+    pattern: str | None
+
+    @classmethod
+    def parse(cls, text: str) -> "Rule":
+        match = re.fullmatch(r"([\w*?-]+)(?:\((.+)\))?", text.strip(), re.DOTALL) if isinstance(text, str) else None
+        if not match:
+            raise UsageError(
+                f"{text!r} is not a rule. Write `tool` or `tool(pattern)`, such as exec_command(git status:*)."
+            )
+        if match[1] == EFFECT:
+            parse_effects([match[2] or ""])
+        return cls(text, match[1], match[2])
+
+    def names(self, *tools: str) -> bool:
+        return any(fnmatchcase(tool, self.tool) for tool in tools)
+
+
+class Permissions(Settings, frozen=True):
+    mode: Mode = "workspace-write"
+    allow: Sequence[str] = ()
+    ask: Sequence[str] = ()
+    deny: Sequence[str] = ()
+    read_only: Sequence[str] = ()
+    network: Sequence[str] = ()
+    shell_network: bool = False
+    sandbox: SandboxChoice = "auto"
+    unattended: Literal["deny", "wait"] | None = None
+    """What becomes of an approval with nobody to ask. Unset, the command line refuses and Python waits."""
+    fence: bool = True
+
+    def __post_init__(self) -> None:
+        for key, choices in (
+            ("mode", MODES),
+            ("sandbox", get_args(SandboxChoice)),
+            ("unattended", ("deny", "wait", None)),
+        ):
+            if getattr(self, key) not in choices:
+                raise UsageError(f"`{key}` is one of {', '.join(filter(None, choices))}, not {getattr(self, key)!r}.")
+        for key in ("allow", "ask", "deny", "read_only", "network"):
+            if isinstance(getattr(self, key), str):
+                raise UsageError(f"`{key}` is a list. Write [{getattr(self, key)!r}].")
+        rules = [Rule.parse(text) for text in (*self.allow, *self.ask, *self.deny)]
+        if any(rule.tool == EFFECT for rule in rules[: len(self.allow)]):
+            raise UsageError("An effect can be denied or asked about, but not allowed. Allow the tools by name.")
+
+    def patterns(self, kind: Literal["allow", "ask", "deny"], *tools: str) -> list[str]:
+        rules = map(Rule.parse, getattr(self, kind))
+        return [rule.pattern for rule in rules if rule.pattern and rule.tool != EFFECT and rule.names(*tools)]
+
+    @property
+    def confines(self) -> bool:
+        return self.sandbox != "off" and (self.mode != "full" or self.sandbox != "auto")

@@ -1,0 +1,106 @@
+"""Telling the model, and the user, what holds in this workspace."""
+
+import json
+import os
+from collections.abc import Awaitable, Callable, Iterator
+
+from turnwheel.core.context import TurnContext
+from turnwheel.core.ending import Ending
+from turnwheel.core.errors import UsageError
+from turnwheel.core.extension import Extension
+from turnwheel.core.files import read_settings_file
+from turnwheel.workspace.folder import Folder
+from turnwheel.workspace.sandbox.confine import Sandbox
+
+_MODES = {
+    "read-only": "You can read, but any call that writes or runs a command is refused.",
+    "ask": "You can read the workspace. Any other call waits for the user's approval.",
+    "workspace-write": "You can write in the workspace, apart from git's hooks and config and your own settings.",
+    "full": "You can read and write wherever the user can.",
+}
+_UNCONFINED = (
+    "Commands are not sandboxed, so read_only paths and denied reads hold only where their text names the file."
+)
+_LANDLOCK = (
+    "Commands run under Landlock, which cannot protect git's hooks or turnwheel.toml. Install bubblewrap for that."
+)
+
+
+class Situation(Extension):
+    def __init__(
+        self, folder: Folder, sandbox: Sandbox | None, mode: str, hosts: list[str], *, wanted_sandbox: bool, brief: bool
+    ) -> None:
+        self._folder = folder
+        self._sandbox = sandbox
+        self._mode = mode
+        self._hosts = hosts
+        self._wanted_sandbox = wanted_sandbox
+        self._brief = brief
+
+    def instructions(self, turn: TurnContext) -> str:
+        return "" if self._brief else "\n".join(["Your situation:", *(f"- {fact}" for fact in self._facts(turn))])
+
+    def _facts(self, turn: TurnContext) -> Iterator[str]:
+        yield _MODES[self._mode]
+        if read_only := self._folder.bounds.read_only:
+            yield f"These cannot be written: {', '.join(pattern.text.removeprefix('./') for pattern in read_only)}."
+        if self._sandbox and self._runs_commands(turn):
+            network = "They have the network." if self._sandbox.network else "Their only network is a loopback."
+            yield f"Commands run in a sandbox, and can write only to the workspace and $TMPDIR. {network}"
+        if "web_fetch" in turn.tools:
+            yield f"web_fetch needs approval{' except for ' + ', '.join(self._hosts) if self._hosts else ''}."
+        limits = turn.limits
+        amounts = {
+            "model calls": limits.steps,
+            "seconds": limits.seconds,
+            "tokens": limits.tokens,
+            "US dollars": limits.usd,
+        }
+        yield f"A turn may use {', '.join(f'{value:,} {unit}' for unit, value in amounts.items() if value is not None)}."
+
+    def _runs_commands(self, turn: TurnContext) -> bool:
+        return "exec_command" in turn.tools and self._mode != "read-only"
+
+    async def around_turn(self, turn: TurnContext, proceed: Callable[[], Awaitable[Ending]]) -> Ending:
+        for code, message in (*self._sandbox_gaps(turn), *self._ignored_guards()):
+            await turn.notice_once(message, code)
+        return await proceed()
+
+    def _sandbox_gaps(self, turn: TurnContext) -> Iterator[tuple[str, str]]:
+        sandbox, bounds = self._sandbox, self._folder.bounds
+        if not self._runs_commands(turn):
+            return
+        if sandbox is None and self._wanted_sandbox:
+            yield "no_sandbox", "This machine has no sandbox, so commands need approval. On Linux, install bubblewrap."
+        if sandbox is None and (bounds.read_only or bounds.unreadable):
+            yield (
+                "unenforced",
+                _UNCONFINED,
+            )
+        if sandbox and sandbox.backend.name == "landlock":
+            yield (
+                "landlock",
+                _LANDLOCK,
+            )
+        if sandbox and (gaps := sandbox.unenforced):
+            yield (
+                "unenforced",
+                f"Landlock alone cannot enforce {', '.join(gaps)}, so commands need approval. Install bubblewrap.",
+            )
+
+    def _ignored_guards(self) -> Iterator[tuple[str, str]]:
+        for name in (".claude/settings.json", ".claude/settings.local.json"):
+            if not os.path.isfile(path := self._folder.root / name):
+                continue
+            try:
+                settings = json.loads(text := read_settings_file(path))
+                guards = settings.get("hooks") or settings.get("permissions")
+            except UsageError:
+                guards = True
+            except (ValueError, AttributeError, RecursionError):  # it has comments, perhaps
+                guards = '"hooks"' in text or '"permissions"' in text
+            if guards:
+                yield (
+                    "foreign_settings",
+                    f"The hooks and rules in {name} are not applied. Carry them over to turnwheel.toml.",
+                )

@@ -1,0 +1,89 @@
+"""Starting the shell's commands: their environment, their limits and their sandbox."""
+
+import asyncio
+import os
+import shutil
+from pathlib import Path
+
+from turnwheel.core.context import TurnContext
+from turnwheel.core.settings import Settings
+from turnwheel.core.tool import Effect
+from turnwheel.workspace.commands import Command, Commands, InputKind
+from turnwheel.workspace.sandbox.confine import Sandbox
+
+CONFINED = frozenset({Effect.WRITE_LOCAL, Effect.COMPUTE})
+UNCONFINED = CONFINED | {Effect.READ_EXTERNAL, Effect.WRITE_EXTERNAL, Effect.CREDENTIALED_NETWORK}
+_PLAIN_OUTPUT = {"TERM": "dumb", "NO_COLOR": "1", "PAGER": "cat", "GIT_PAGER": "cat", "GIT_TERMINAL_PROMPT": "0"}
+
+
+class ShellSettings(Settings, frozen=True, kw_only=True):
+    quiet_seconds: float = 90
+    background_seconds: float = 1800
+    """How long a turn waits for a background command once the model has stopped."""
+    memory_mb: int | None = None
+    cpu_seconds: int | None = None
+    processes: int | None = None
+
+    def __post_init__(self) -> None:
+        self.require_positive("quiet_seconds", "background_seconds", zero=True)
+        self.require_positive("memory_mb", "cpu_seconds", "processes", whole=True)
+
+
+class Launcher:
+    def __init__(self, settings: ShellSettings, sandbox: Sandbox | None) -> None:
+        self._settings = settings
+        self._sandbox = sandbox
+        self._commands = Commands()
+        self._confined: dict[Command, str] = {}
+        """Those that, or whose children, may still be running, and their sessions."""
+
+    def effects(self, *, escalated: bool) -> frozenset[Effect]:
+        if escalated or self._sandbox is None or self._sandbox.unenforced:
+            return UNCONFINED
+        return CONFINED | {Effect.READ_EXTERNAL} if self._sandbox.network else CONFINED
+
+    async def start(self, turn: TurnContext, cmd: str, cwd: Path, kind: InputKind, *, escalated: bool) -> Command:
+        argv, env = self._limited(cmd), turn.log.secrets.without_keys(os.environ) | _PLAIN_OUTPUT | {"PWD": str(cwd)}
+        if self._sandbox is None or escalated:
+            await self.tidy(turn)
+            return self._commands.start(argv, cwd, env, kind, turn.log.secrets)
+        await self.check(turn)
+        argv, own = await asyncio.to_thread(self._sandbox.wrap, turn.session_id, argv, cwd)
+        command = self._commands.start(argv, cwd, env | own, kind, turn.log.secrets)
+        self._confined[command] = turn.session_id
+        return command
+
+    def _limited(self, cmd: str) -> list[str]:
+        settings, bash = self._settings, shutil.which("bash")
+        argv = [bash or "/bin/sh", "-c", cmd]
+        # The data limit counts what a process uses. The one on address space would stop a JVM or node from starting.
+        limits = {
+            "-d": settings.memory_mb and settings.memory_mb * 1024,
+            "-t": settings.cpu_seconds,
+            "-u" if bash else "-p": settings.processes,
+        }
+        steps = [f"ulimit {flag} {value}" for flag, value in limits.items() if value]
+        return [argv[0], "-c", " && ".join([*steps, 'exec "$@"']), "sh", *argv] if steps else argv
+
+    async def check(self, turn: TurnContext) -> None:
+        for path in self._sandbox.set_aside_new_controls() if self._sandbox else ():
+            message = (
+                f"{path} appeared while a sandboxed command ran. It is protected, so it is now {path.name}.refused."
+            )
+            await turn.notice(message, "protected_file")
+
+    async def tidy(self, turn: TurnContext) -> None:
+        """Let go of what only running commands need."""
+        await self.check(turn)
+        self._confined = {command: session for command, session in self._confined.items() if not command.gone.done()}
+        if self._sandbox and not self._confined:
+            self._sandbox.stop_watching_controls()
+        if self._sandbox and turn.session_id not in self._confined.values():
+            await asyncio.to_thread(self._sandbox.release_network, turn.session_id)
+
+    async def close(self) -> None:
+        await self._commands.close()
+        self._confined.clear()
+        if self._sandbox:
+            self._sandbox.set_aside_new_controls()
+            await asyncio.to_thread(self._sandbox.close)

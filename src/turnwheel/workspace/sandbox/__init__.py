@@ -1,0 +1,1 @@
+"""Confining commands: with bubblewrap, or else with Landlock."""

@@ -1,0 +1,80 @@
+"""The file system that a command sees under bubblewrap."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from turnwheel.workspace.paths import GIT_CONTROLS, OWN_CONFIGURATION, Bounds
+
+_KEPT_IN_RUN = ("/run/current-system", "/run/opengl-driver", "/run/systemd/resolve/stub-resolv.conf")
+_MASKED = (Path("/tmp"), Path("/run"))
+
+
+def git_folders(root: Path) -> list[Path]:
+    """The git folders that a commit writes to: outside the workspace if it is a subfolder or a linked worktree."""
+    marker = next((each / ".git" for each in (root, *root.parents) if (each / ".git").exists()), None)
+    if marker is None or marker.is_dir():
+        return [marker.resolve()] if marker and (marker / "HEAD").exists() else []
+    own = (marker.parent / marker.read_text(errors="replace").removeprefix("gitdir:").strip()).resolve()
+    if not (own / "HEAD").exists():
+        return []
+    if (own / "gitdir").exists():  # a linked worktree, whose git folder must point back at it
+        return [own.parent.parent, own] if Path((own / "gitdir").read_text().strip()).resolve() == marker else []
+    return [own] if "modules" in own.parts else []
+
+
+def usual_controls(root: Path, git: Sequence[Path]) -> Iterator[Path]:
+    """Files that would let a command run something later, outside the sandbox. Not all of them exist."""
+    yield from (root / name for name in OWN_CONFIGURATION if "*" not in name)
+    yield from root.glob(".claude/settings*.json")
+    yield from [root / ".git"] * (root / ".git").is_file()
+    for folder in git:
+        modules = (head.parent for depth in ("*", "*/*", "*/*/*") for head in folder.glob(f"modules/{depth}/HEAD"))
+        for each in (folder, *folder.glob("worktrees/*"), *(module for module in modules if module.name != "logs")):
+            yield from (each / name for name in GIT_CONTROLS)
+
+
+def mounts(
+    writable: Sequence[Path], temp: Path, bounds: Bounds, controls: Sequence[Path], caches: Sequence[Path]
+) -> list[str]:
+    """Later mounts cover earlier ones."""
+    flags = ["--bind", str(temp), "/tmp", "--tmpfs", "/run"]
+    for path in (*_KEPT_IN_RUN, *_programs_in_masked_folders()):
+        flags += ["--ro-bind-try", path, path]
+    for cache in map(str, caches):  # their content stays readable, and what is written goes with the command
+        flags += ["--overlay-src", cache, "--tmp-overlay", cache]
+    for path in map(str, writable):
+        flags += ["--bind", path, path]
+
+    def visible(paths: Sequence[Path]) -> list[Path]:
+        return sorted({real for path in paths if (real := Path(os.path.realpath(path))).exists()})
+
+    def in_writable(path: Path) -> bool:
+        return any(path.is_relative_to(each) for each in writable)
+
+    read_only = visible([*controls, *(path for pattern in bounds.read_only for path in pattern.existing())])
+    read_only = [
+        each for each in (*read_only, *writable) if in_writable(each) and any(map(each.is_relative_to, read_only))
+    ]
+    hidden = visible([*bounds.private, *(path for pattern in bounds.unreadable for path in pattern.existing())])
+    hidden = [path for path in hidden if in_writable(path) or not any(map(path.is_relative_to, _MASKED))]
+    # A mount point cannot be renamed. Without this, a command could move a parent away and put its own in its place.
+    for parent in sorted(
+        {parent for path in (*read_only, *hidden) for parent in path.parents if in_writable(parent)} - {*writable}
+    ):
+        flags += ["--bind", str(parent), str(parent)]
+    for path in map(str, read_only):
+        flags += ["--ro-bind", path, path]
+    for each in (path for path in hidden if not set(path.parents) & set(hidden)):
+        flags += (
+            ["--tmpfs", str(each), "--remount-ro", str(each)] if each.is_dir() else ["--ro-bind", os.devnull, str(each)]
+        )
+    return flags
+
+
+def _programs_in_masked_folders() -> Iterator[str]:
+    """An environment that lives under /tmp must not vanish with the rest of it."""
+    for folder in map(Path, os.environ.get("PATH", "").split(os.pathsep)):
+        prefix = folder.parent if folder.name == "bin" and folder.parent not in _MASKED else folder
+        if prefix not in _MASKED and any(map(prefix.is_relative_to, _MASKED)):
+            yield str(prefix)
