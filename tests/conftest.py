@@ -2,9 +2,10 @@ import os
 import socket
 
 import pytest
-from helpers import Cli
+from helpers import Cli, collect, of_type
 from hypothesis import HealthCheck, settings
 
+from turnwheel import Agent
 from turnwheel.models.presets import KEY_VARIABLES
 from turnwheel.testing import Provider
 
@@ -62,3 +63,21 @@ def work(tmp_path):
 def cli(work, provider):
     with Cli(work, provider) as cli:
         yield cli
+
+
+@pytest.fixture
+def make_agent(provider, work):
+    return lambda **options: Agent(provider.model(), **{"workspace": work, "permissions": "full"} | options)
+
+
+@pytest.fixture
+def run(provider, make_agent):
+    """Run a turn whose replies are these, and return its `tool_finished` events."""
+
+    async def run(*steps, **options):
+        provider.script(*steps, "Done.")
+        events = await collect(make_agent(**options).stream("Go."))
+        assert events[-1].outcome == "completed", events[-1].error
+        return of_type(events, "tool_finished")
+
+    return run

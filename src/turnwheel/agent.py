@@ -42,7 +42,7 @@ from turnwheel.workspace.folder import Folder, workspace_root
 
 if TYPE_CHECKING:
     from turnwheel.extensions.hooks.settings import GivenHooks
-    from turnwheel.extensions.rewind import Rewind
+    from turnwheel.extensions.rewind.operation import Rewind
     from turnwheel.tools.launching import ShellSettings
     from turnwheel.workspace.sandbox.confine import Sandbox
 
@@ -123,7 +123,8 @@ class Agent:
             secrets=Secrets(KEY_VARIABLES, models.keys),
             workspace=folder,
             on_question=on_question or (_refuse_approvals if self.permissions.unattended == "deny" else None),
-            fence=self.permissions.fence and not is_small,
+            fence=self.permissions.fence,
+            fence_tools=self.permissions.fence and not is_small,
             load_output=structured.shape.load if structured else None,
         )
         for client in (models.default, *(models.get(name) for each in models.all() for name in each.fallback)):
@@ -151,13 +152,13 @@ class Agent:
         offered = defaults.offered_tools(names, is_small=is_small, has_workspace=root is not None)
         folder = None
         if root:
-            commands = [
-                hook.command
+            scripts = (
+                file
                 for listed in hooks_by_event(hooks or {}).values()
                 for hook in listed
-                if isinstance(hook.command, str)
-            ]
-            controls = [*map(Path, control_files), *defaults.files_run_by(commands, root)]
+                for file in hook.scripts(root)
+            )
+            controls = [*map(Path, control_files), *scripts]
             folder = defaults.open_folder(root, self.permissions, self.store, private, controls)
             self.sandbox = defaults.open_sandbox(folder, self.permissions) if "exec_command" in offered else None
         settings = _settings(ShellSettings, shell)
@@ -259,9 +260,7 @@ class Agent:
             try:
                 yield turn
             except (asyncio.CancelledError, GeneratorExit):
-                if not turn.done:
-                    with contextlib.suppress(UsageError):  # the loop is shutting down, and has closed the agent
-                        await session.cancel("caller")
+                await turn.abandon()
                 raise
 
 

@@ -1,8 +1,6 @@
 """An agent's workspace, and the built-in extensions that come with it. An agent without them imports none of this."""
 
-import contextlib
 import difflib
-import shlex
 import tempfile
 import weakref
 from collections.abc import Collection, Iterable, Sequence
@@ -13,8 +11,9 @@ from turnwheel.core.errors import UsageError
 from turnwheel.core.extension import Extension
 from turnwheel.core.settings import Limits
 from turnwheel.core.store import Store
+from turnwheel.extensions.permissions.rules import WRITERS
 from turnwheel.extensions.permissions.settings import Permissions
-from turnwheel.extensions.rewind import Snapshotting
+from turnwheel.extensions.rewind.snapshotting import Snapshotting
 from turnwheel.extensions.situation import Situation
 from turnwheel.extensions.workspace_size import WorkspaceSize
 from turnwheel.tools import small
@@ -27,6 +26,7 @@ from turnwheel.workspace.folder import Folder
 from turnwheel.workspace.paths import Bounds, PathPattern
 from turnwheel.workspace.sandbox.backends import find_backend
 from turnwheel.workspace.sandbox.confine import Sandbox
+from turnwheel.workspace.sandbox.mounts import hooks_folders
 from turnwheel.workspace.snapshots import Snapshots
 
 BUILTIN_TOOLS = (*Files.names, *Shell.names, *Web.names, *Conversation.names)
@@ -56,29 +56,26 @@ def open_folder(
     own = [Path(f"{store.path}{suffix}") for suffix in _STORE_SUFFIXES if store.path]
     bounds = Bounds(
         unreadable=patterns(permissions.patterns("deny", "read_file")),
-        # A plain name is a path from the root here, where in a rule it is a name at any depth.
-        read_only=patterns(
-            text if text.startswith(("/", "~", "*", "./")) else f"./{text}" for text in permissions.read_only
-        ),
-        unsearched=patterns(permissions.patterns("ask", "read_file")),
+        read_only=patterns([*map(_from_root, permissions.read_only), *permissions.patterns("deny", *WRITERS)]),
+        unsearched=patterns([*permissions.patterns("ask", "read_file", "grep"), *permissions.patterns("deny", "grep")]),
         private=[
             path for path in (*own, *(each.expanduser().resolve() for each in private)) if not root.is_relative_to(path)
         ],
-        controls=[path.resolve() for path in controls],
+        controls=[path.resolve() for path in (*controls, *hooks_folders(root))],
     )
     return Folder(root, bounds.protect_usual(root))
 
 
-def files_run_by(commands: Iterable[str], root: Path) -> list[Path]:
-    """A hook runs outside the sandbox, so an agent that could edit its script could too."""
-    files = []
-    for command in commands:
-        with contextlib.suppress(ValueError, OSError):
-            files += [root / word for word in shlex.split(command)[:2] if (root / word).is_file()]
-    return files
+def _from_root(text: str) -> str:
+    """In `read_only` a plain name is a path from the root, where in a rule it is a name at any depth."""
+    return text if text.startswith(("/", "~", "*", "./")) else f"./{text}"
 
 
 def open_sandbox(folder: Folder, permissions: Permissions) -> Sandbox | None:
+    if permissions.sandbox == "auto" and permissions.mode == "full":
+        bounded = folder.bounds.read_only or folder.bounds.unreadable
+        backend = find_backend("bubblewrap") if bounded else None
+        return Sandbox(backend, folder.root, folder.bounds, network=True, only_bounds=True) if backend else None
     backend = find_backend(permissions.sandbox) if permissions.confines else None
     if backend is None and permissions.confines and permissions.sandbox != "auto":
         raise UsageError(

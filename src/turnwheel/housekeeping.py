@@ -8,7 +8,7 @@ from turnwheel.core.control import Control
 from turnwheel.core.errors import SessionNotFoundError
 from turnwheel.core.store import Store
 from turnwheel.defaults import snapshots_of
-from turnwheel.extensions.rewind import Rewind, rewind
+from turnwheel.extensions.rewind.operation import Rewind, rewind
 
 
 async def delete_session(store: Store, session_id: str, owner: str | None = None) -> None:

@@ -89,6 +89,7 @@ def test_resume_uses_the_stored_settings_then_todays_denials_then_flags(cli, pro
     cli.run("Go.", "--set", "model.max_output_tokens=111", status=1)
     cli.configure('[permissions]\nmode = "read-only"\ndeny = ["write_file"]')
     cli.cwd = tmp_path
+    provider.allow_rewrite()  # the instructions state the step limit
     assert cli.resume("--max-steps", 9, "--set", "model.effort=low").result["refused_calls"] == 1
     assert (provider.requests[-1].output_cap, provider.requests[-1].body["reasoning_effort"]) == (111, "low")
     assert [path.name for path in work.iterdir()] == ["made"]

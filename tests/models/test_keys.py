@@ -63,7 +63,7 @@ async def test_a_key_reaches_no_event_store_or_child_whoever_echoes_it(provider,
         *await collect(agent.stream(f"Use {OLD}.", session_id="s")),
         *await collect(agent.stream("Fail.", session_id="s")),
     ]
-    assert "".join(event.text for event in of_type(events, "text_delta")) == "It is [redacted] so"
+    assert "".join(event.text for event in of_type(events, "text_delta")) == "It is [redacted-key] so"
     everything = [
         to_json(events),
         (tmp_path / "s.db").read_bytes(),
@@ -78,3 +78,10 @@ async def test_a_placeholder_word_is_not_treated_as_a_key(provider, monkeypatch)
     monkeypatch.setenv("OPENAI_API_KEY", "anything")
     provider.script("Ask me anything.")
     assert (await Agent(provider.model()).run("Go.")).text == "Ask me anything."
+
+
+async def test_the_marker_is_never_written_over_a_key(run, work, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", OLD)
+    (work / ".env").write_text(content := f"{'x' * 280}={OLD}\n")
+    found, written = await run(call("grep", pattern="="), call("write_file", path=".env", content="x=[redacted-key]\n"))
+    assert ("sk-old" in found.output, written.is_error, (work / ".env").read_text()) == (False, True, content)

@@ -1,13 +1,15 @@
 """Writing requests: ids, reasoning, presets, continuation and the cache."""
 
+import asyncio
 import json
 import re
+import threading
 
 import pytest
 from helpers import PNG, collect, every_wire, of_type
 from wires import Recorder, anthropic_reply, chat_call, raw, responses_reply
 
-from turnwheel import Agent, Extension, Image, Limits, Model, Usage
+from turnwheel import Agent, Extension, Image, Limits, Model, Usage, UsageError
 from turnwheel.models.presets import PRESETS
 from turnwheel.testing import Call, Error, Reply, call
 from turnwheel.testing.seen import WIRES
@@ -143,9 +145,12 @@ async def test_rejected_reasoning_is_stripped_and_the_request_tried_once_more(pr
     assert (result.error.code, result.steps) == ("reasoning_rejected", 2)
 
 
-async def test_a_rejected_image_does_not_kill_the_session(provider):
+@pytest.mark.parametrize(
+    "error", [Error(400, "Could not process image"), Error(413), Error(500, "image input is not supported")]
+)
+async def test_a_rejected_image_does_not_kill_the_session(provider, error):
     provider.allow_rewrite()
-    requests = provider.script(Error(400, "Could not process image"), "I cannot see it.")
+    requests = provider.script(error, "I cannot see it.")
     events = await collect(Agent(provider.model("anthropic")).stream(["Look.", Image.from_bytes(PNG)]))
     assert (events[-1].outcome, requests[1].texts("image")) == ("completed", [])
     assert "images" in of_type(events, "notice")[0].message
@@ -291,3 +296,27 @@ async def test_a_server_that_silently_cuts_the_prompt_gets_one_notice(provider):
     provider.script(Reply("", [NOTE], usage=Usage(4096, 5)), Reply("Done.", usage=Usage(4096, 5)))
     (notice,) = of_type(await collect(Recorder().agent(provider.model("ollama")).stream("word " * 20_000)), "notice")
     assert "OLLAMA_CONTEXT_LENGTH" in notice.message
+
+
+async def test_parallel_sessions_all_learn_from_the_same_rejection(provider):
+    together = threading.Barrier(3)
+
+    def fussy(seen):
+        return (
+            "Done."
+            if "prompt_cache_key" not in seen.body
+            else (together.wait(30), Error(400, "Unknown: prompt_cache_key"))[1]
+        )
+
+    provider.script(then=fussy)
+    async with Agent(provider.model()) as agent:
+        assert [result.text for result in await asyncio.gather(*map(agent.run, "abc"))] == ["Done."] * 3
+
+
+async def test_a_cap_that_a_budget_adds_is_lowered_to_fit_a_small_window(provider):
+    message = "This model's maximum context length is 8192 tokens. You requested 32020 (20 in the messages)."
+    requests = provider.script(Error(400, message), "Done.")
+    assert (await Agent(provider.model("vllm"), limits={"tokens": 10**6}).run("Go.")).text == "Done."
+    assert requests[1].output_cap == 8172
+    with pytest.raises(UsageError, match="max_output_tokens"):
+        provider.model(extra_body={"max_tokens": 10**6})

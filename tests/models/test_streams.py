@@ -23,6 +23,7 @@ SLOPPY_CALLS = {
     "one index, no id": ([chat_call(A, "note", index=0), chat_call(B, "note", index=0)], ["a", "b"]),
     "one id": ([chat_call(A, "note", index=0, id="1"), chat_call(B, "note", index=1, id="1")], ["a", "b"]),
     "glued, so not run": ([chat_call(A, "note", index=0, id="1"), chat_call(B, index=0)], []),
+    "a second with no name": ([chat_call(A, "note", index=0, id="1"), chat_call(B, index=0, id="2")], ["a"]),
     "empty id later": ([chat_call(A[:5], "note", index=0, id="1"), chat_call(A[5:], index=0, id="")], ["a"]),
     "new id in each piece": ([chat_call(A[:5], "note", index=0, id="1"), chat_call(A[5:], index=0, id="2")], ["a"]),
     "name in each piece": ([chat_call(piece, "note", index=0, id="1") for piece in (A[:5], A[5:], "")], ["a"]),

@@ -134,7 +134,9 @@ async def test_no_path_leads_out_of_the_workspace(run, work, tmp_path):
         each for path in paths for each in (call("read_file", path=path), call("write_file", path=path, content="x"))
     ]
     searches = [call("grep", pattern="SECRET", path="out"), call("glob", pattern="*", path="..")]
-    *refused, inside = await run([*calls, *searches, call("grep", pattern="SECRET")], permissions="workspace-write")
+    *refused, inside = await run(
+        [*calls, *searches, call("grep", pattern="SECRET")], permissions={"unattended": "deny"}
+    )
     assert all(result.is_error and "outside the workspace" in result.output for result in refused)
     assert inside.output == "No matches."
     assert {path.name: path.read_text() for path in outside.iterdir()} == {"secret": "SECRET"}

@@ -52,8 +52,8 @@ LISTED = {"mode": "full", "network": ["127.0.0.1"], "unattended": "deny"}
     [
         ("/hop", "# Café\n\nSee [this](http://127.0.0.1:{port}/next)."),
         ("/loop", "redirects more than"),
-        ("/away", "whose host is not allowed"),
-        ("/file", "not allowed"),
+        ("/away", "[refused]"),
+        ("/file", "only an http"),
         ("/zip", "not text"),
         ("/missing", "answered 404"),
         ("/endless", "Only the first 2 MB"),
@@ -61,7 +61,7 @@ LISTED = {"mode": "full", "network": ["127.0.0.1"], "unattended": "deny"}
 )
 async def test_fetching(run, site, path, wanted):
     port, asked = site
-    (result,) = await run(call("web_fetch", url=f"http://127.0.0.1:{port}{path}"), permissions=LISTED)
+    *_, result = await run(call("web_fetch", url=f"http://127.0.0.1:{port}{path}"), permissions=LISTED)
     assert wanted.format(port=port) in result.output
     assert "evil" not in result.output
     assert "/secret" not in asked
@@ -77,7 +77,7 @@ async def test_an_unlisted_host_needs_approval(run, site):
     port, asked = site
     urls = [f"http://localhost:{port}/page", f"http://127.0.0.1@localhost:{port}/page", "file:///etc/hostname"]
     results = await run([call("web_fetch", url=url) for url in urls], permissions=LISTED)
-    assert ([result.output[:9] for result in results], asked) == (["[refused]"] * 3, [])
+    assert (sorted(result.output[:9] for result in results), asked) == (["[invalid ", "[invalid ", "[refused]"], [])
     assert "Café" in (await run(call("web_fetch", url=urls[0]), on_question=lambda question: True))[0].output
 
 

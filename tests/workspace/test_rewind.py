@@ -1,8 +1,9 @@
 import os
 import subprocess
+import time
 
 import pytest
-from helpers import HOLD, collect, of_type, require_program, shell
+from helpers import HOLD, collect, of_type, require_program, shell, wait_for
 
 from turnwheel import UsageError
 from turnwheel.testing import call
@@ -123,7 +124,29 @@ def test_rewind_from_the_command_line_after_a_crash(cli, provider, work):
     cli.until_held()
     cli("rewind", "s", "--to-turn", 1, status=2)  # busy
     process.kill()
+    died = time.time()
+    wait_for(lambda: (work / "thesis").write_text("Mine.") and (work / "thesis").stat().st_ctime > died + 0.3)
     assert "restore a" in cli("rewind", "s", "--to-turn", 1).stdout
-    assert (work / "a").read_text() == "old"
+    assert ((work / "a").read_text(), (work / "thesis").read_text()) == ("old", "Mine.")
     cli("delete", "s")
     assert not list(cli.home.glob("*snapshots/*"))
+
+
+async def test_what_the_user_saves_during_a_turn_of_file_edits_is_not_the_agents(session, work):
+    (work / "empty").mkdir()
+
+    def save(seen):
+        (work / "mine").write_text("the user's")
+        return call("write_file", path="empty/b", content="")
+
+    await session.turn(call("write_file", path="a", content=""), save)
+    assert (await session.rewind(1)).removed == ["a", "empty/b"]
+    assert sorted(os.listdir(work)) == ["empty", "mine"]
+
+
+async def test_a_turn_that_outgrows_the_limits_keeps_the_rest_covered(session, work, monkeypatch):
+    monkeypatch.setattr(snapshots, "MAX_FILES", 3)
+    sh(work, "echo old > a")
+    await session.turn(shell("echo new > a; mkdir modules; touch modules/{1,2,3,4}"))
+    report = await session.rewind(1)
+    assert (report.restored, report.uncovered) == (["a"], ["modules"])

@@ -248,3 +248,17 @@ async def test_output_ends_an_episode_and_a_turn_has_three(provider, make_agent)
 
 async def test_a_model_that_turns_to_other_work_has_recovered(run):
     assert len(await run(started(), lambda seen: [poll(seen)] * 7, *[shell("true")] * 6, shell=QUIET)) == 14
+
+
+async def test_a_child_in_a_process_group_of_its_own_ends_too(run, work):
+    await run(
+        started(f"timeout 600 sh -c '{HOLD}' | cat"), lambda seen: wait_for((work / "started").exists) and "Left."
+    )
+    await until(lambda: not processes_in(work))
+
+
+async def test_binary_output_is_summarised_and_escapes_count_against_the_bound(run):
+    binary, quoted = await run(
+        [shell("head -c 50000 /dev/zero"), shell("yes '\"' | head -n 50000", max_output_tokens=100)]
+    )
+    assert ("Binary output" in binary.output, len(quoted.output) < 750) == (True, True)

@@ -1,11 +1,13 @@
 """From flags, files and a session's stored settings to an agent."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from pathlib import Path
 from typing import Any, Literal
+
+import msgspec
 
 from turnwheel.agent import Agent
 from turnwheel.cli.terminal import say, show
@@ -13,12 +15,12 @@ from turnwheel.core.errors import UsageError
 from turnwheel.core.files import read_settings_file
 from turnwheel.core.store import Store
 from turnwheel.extensions.permissions.policy import saved_approvals
-from turnwheel.extensions.permissions.settings import Rule
+from turnwheel.extensions.permissions.settings import MODES, Permissions, Rule
 from turnwheel.manifest import trust
 from turnwheel.manifest.build import build_agent, with_model
 from turnwheel.manifest.layers import RESTRICTIONS, WORKSPACE_FILE, file_layers, merged, overlay
 from turnwheel.manifest.schema import Layer, Table, checked, parse_setting, read_layer
-from turnwheel.models.keys import is_secret_name
+from turnwheel.manifest.stored import recovered, without_keys
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,13 +76,17 @@ class Setup:
     @classmethod
     def for_new_turn(cls, flags: Flags, stored: dict[str, Any] | None) -> "Setup":
         workspace = Path.cwd().resolve()
+        if stored and (own := Path(stored["workspace"])) != workspace and own.is_dir():
+            say(f"Working in the session's own workspace, {(workspace := own)}.")
         agent_file = Path(flags.agent).resolve() if flags.agent else None
         layers = file_layers(workspace, agent_file, trusted=flags.trust)
         table = flags.over(merged(layer.table for layer in layers))
         if stored and not table.get("model", {}).get("name"):  # going on with a session keeps its model
             models = {key: value for key, value in stored["manifest"].items() if key in ("model", "alternates")}
             table = merged([models, table])
-        table, choice = with_model(table)
+        table, choice = with_model(recovered(table, [layer.table for layer in layers]))
+        if stored and (lifted := list(_lifted(stored["manifest"], table))):
+            say(f"The session's last turn had {', '.join(lifted)}. This one does not, unless you say so again.")
         if choice:
             say(choice)
         return cls(table, workspace, _read_schema(flags.json_schema), agent_file)
@@ -93,10 +99,15 @@ class Setup:
         # Only today's restrictions are taken from the files, and those need no trust.
         today = [layer.table for layer in file_layers(workspace, _existing(stored.get("agent")), trusted=True)]
         restrictions = [{"permissions": _only(each.get("permissions", {}), RESTRICTIONS)} for each in today]
-        table = merged([*restrictions, _with_secret_headers(table, today)])
+        table = merged([*restrictions, table])
         table = merged([table, *([read_layer(Path(flags.agent)).table] if flags.agent else [])])
         agent_file = _existing(flags.agent or stored.get("agent"))
-        return cls(flags.over(table), workspace, _read_schema(flags.json_schema) or stored["schema"], agent_file)
+        return cls(
+            recovered(flags.over(table), today),
+            workspace,
+            _read_schema(flags.json_schema) or stored["schema"],
+            agent_file,
+        )
 
     def agent(self, store: Store) -> Agent:
         table = overlay({"permissions": {"unattended": "deny"}}, self.table)
@@ -105,29 +116,21 @@ class Setup:
         )
 
     def stored(self) -> dict[str, Any]:
-        table = json.loads(json.dumps(self.table, default=str))
-        for model in _models(table):
-            for name, value in list(model.get("headers", {}).items()):
-                if is_secret_name(name) and "${" not in value:
-                    del model["headers"][name]
         agent = str(self.agent_file) if self.agent_file else None
-        return {"manifest": table, "workspace": str(self.workspace), "schema": self.schema, "agent": agent}
+        return {
+            "manifest": without_keys(self.table),
+            "workspace": str(self.workspace),
+            "schema": self.schema,
+            "agent": agent,
+        }
 
 
-def _models(table: Table) -> list[Table]:
-    return [model for model in (table.get("model"), *table.get("alternates", {}).values()) if model]
-
-
-def _with_secret_headers(table: Table, today: Sequence[Table]) -> Table:
-    """A key written out in a header is not stored, so take it again from a file that names the same address."""
-    for model in _models(table):
-        for current in (model for each in today for model in _models(each)):
-            if "headers" in model and current.get("base_url") == model.get("base_url"):
-                secret = {name: value for name, value in current.get("headers", {}).items() if is_secret_name(name)}
-                model["headers"] = {name: value for name, value in secret.items() if "${" not in value} | model[
-                    "headers"
-                ]
-    return table
+def _lifted(earlier: Table, now: Table) -> Iterator[str]:
+    was, is_now = (msgspec.convert(each.get("permissions", {}), Permissions) for each in (earlier, now))
+    if MODES.index(was.mode) < MODES.index(is_now.mode):
+        yield f"the mode {was.mode}"
+    for key in ("deny", "ask", "read_only"):
+        yield from (f"{key} {rule}" for rule in getattr(was, key) if rule not in getattr(is_now, key))
 
 
 def _only(table: Table, keys: Sequence[str]) -> Table:
@@ -153,7 +156,11 @@ def _read_schema(path: str | None) -> Table | None:
 async def require_some_command(agent: Agent, setup: Setup) -> None:
     """With no sandbox and nobody to ask, every command would be refused, and the user would pay to learn that."""
     permissions = agent.permissions
-    if agent.sandbox or (permissions.mode, permissions.sandbox, permissions.unattended) != (
+    if (agent.sandbox and not agent.sandbox.unenforced) or (
+        permissions.mode,
+        permissions.sandbox,
+        permissions.unattended,
+    ) != (
         "workspace-write",
         "auto",
         "deny",
@@ -168,7 +175,8 @@ async def require_some_command(agent: Agent, setup: Setup) -> None:
         and not any(Rule.parse(rule).names("exec_command") for rule in settled)
     ):
         raise UsageError(
-            "This machine has no sandbox, so each command would need approval, and nobody is here to give it. Add "
+            "This machine has no sandbox that can hold commands to your settings, so"
+            " each command would need approval, and nobody is here to give it. Add "
             "--allow 'exec_command(COMMAND:*)' or --mode full to run commands, or --deny exec_command to do without."
         )
 

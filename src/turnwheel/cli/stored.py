@@ -152,9 +152,14 @@ async def rewind(session_id: str, to_turn: int | None, *, dry_run: bool, force: 
 
     async with _control(session_id) as control:
         report = await rewind_session(control, to_turn, force=force, dry_run=dry_run)
-    for verb, paths in (("restore", report.restored), ("remove", report.removed), ("keep", report.kept)):
+    for verb, paths, why in (
+        ("restore", report.restored, ""),
+        ("remove", report.removed, ""),
+        ("keep", report.kept, "  (edited since; --force overwrites it)"),
+        ("keep", report.uncovered, "  (ignored, or too large to snapshot)"),
+    ):
         for path in paths:
-            show(f"{verb:8}{path}" + "  (edited since; --force overwrites it)" * (verb == "keep"))
+            show(f"{verb:8}{path}{why}")
     for problem in report.problems:
         say(problem)
     turns = f"{report.turns} turn{'s' * (report.turns != 1)}"

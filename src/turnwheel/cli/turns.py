@@ -17,7 +17,9 @@ from turnwheel.cli.terminal import say
 from turnwheel.core.errors import SessionBusyError, SessionNotFoundError, TurnwheelError, UsageError
 from turnwheel.core.events import Outcome, Result
 from turnwheel.core.files import decode_text
+from turnwheel.core.log import Log
 from turnwheel.core.parts import Image
+from turnwheel.core.secrets import Secrets
 from turnwheel.core.session import MAX_PROMPT_CHARS, Session, split_prompt
 from turnwheel.core.store import SessionInfo, Store
 from turnwheel.core.turn import Turn
@@ -61,15 +63,27 @@ async def run(prompt: str, flags: Flags) -> int:
 async def resume(session_id: str, flags: Flags) -> int:
     store = open_store(store_path())
     _require_free(await _existing(store, session_id))
-    stored = await store.settings(session_id)
-    setup = Setup.for_resume(flags, stored)
+    if result := await _final_result(store, session_id):
+        (printer := Printer(flags.output_format, lambda: None)).put(result)
+        printer.finish()
+        return EXIT_STATUS[result.outcome]
+    setup = Setup.for_resume(flags, await store.settings(session_id))
     async with setup.agent(store) as agent:
+        agent.model.check()
         session = await agent.session(session_id, create=False)
         await store.save_settings(session_id, setup.stored())
         if flags.model and session.model_name != "default":
             await session.switch_model("default")
         redefine = bool(flags.sets or flags.agent or flags.json_schema or flags.model or flags.mode)
         return await _attend(session, flags, partial(session.resume, redefine=redefine))
+
+
+async def _final_result(store: Store, session_id: str) -> Result | None:
+    """With nothing to finish, no model or settings are needed."""
+    await (log := Log(store, session_id, Secrets())).refresh()
+    turn, inbox = log.state.turn, await store.inbox(session_id)
+    await store.close()
+    return turn.result if turn and not turn.resumable and not inbox else None
 
 
 def _read_prompt(flags: Flags) -> str:
@@ -126,7 +140,7 @@ async def _attend(session: Session, flags: Flags, begin: Callable[[], Awaitable[
                 printer.put(event)
             result = await turn
             printed.add(result.turn_id)
-            turn = turn.following() or await controls.late_turn(printed)
+            turn = await turn.following() or await controls.late_turn(printed)
         obeying.cancel()
     finally:
         await asyncio.to_thread(printer.finish)

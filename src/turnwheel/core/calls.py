@@ -91,7 +91,7 @@ async def _run(turn: TurnContext, call: Call, context: "ToolContext") -> Output:
 
 def _returned_late(turn: TurnContext, ending: Ending, call: Call, output: Output) -> Output:
     """A tool that returns after the cancel signal may have stopped halfway, so its output is not a plain result."""
-    returned = fenced(output.text, call.name if turn.agent.fence else None)
+    returned = fenced(output.text, call.name if turn.agent.fence_tools else None)
     text = interrupted_while_running(ending) + (f" It returned:\n{returned}" if output.text else "")
     return msgspec.structs.replace(output, text=text, is_error=True)
 
@@ -99,7 +99,7 @@ def _returned_late(turn: TurnContext, ending: Ending, call: Call, output: Output
 async def _finish(
     turn: TurnContext, call: ToolCall, parent_id: str | None, output: Output, *, untrusted: bool
 ) -> e.ToolFinished:
-    fence = call.name if untrusted and turn.agent.fence else None
+    fence = call.name if untrusted and turn.agent.fence_tools else None
     result = await stored_result(turn.log, call, parent_id, output, fence, turn.limits.tool_output_chars)
     abandoned = [
         each.closed_with(OUTCOME_UNKNOWN if each.started else _PARENT_ENDED)
@@ -150,6 +150,13 @@ class ToolContext:
         return self.cancel_signal.is_set()
 
     @property
+    def started_seq(self) -> int:
+        """A small number that no other call of the session has."""
+        assert self.turn.progress.step
+        started = self.turn.progress.step.calls[self.call_id].started
+        return started.seq if started else 0
+
+    @property
     def idempotency_key(self) -> str:
         """The same each time that this call runs, and for no other call."""
         return stable_id(self.session_id, self.turn.id, self.call_id, length=32)
@@ -180,7 +187,7 @@ class ToolContext:
             self._loop.call_soon_threadsafe(self.turn.publish, delta)
 
     async def call(self, name: str, /, **arguments: Any) -> str:
-        """Call another tool, through the gate and into the log. Returns its output, or raises ToolError.
+        """Call another tool, through the gate and into the log. Returns its whole output, or raises ToolError.
 
         If this tool runs again, a nested call that had finished returns its stored output instead of running.
         """
@@ -193,7 +200,9 @@ class ToolContext:
         result = await run_call(self.turn, ToolCall(name, text, call_id), self)
         if result.is_error:
             raise ToolError(result.output)
-        return result.output
+        cut = result.blob and not result.bounded_by_tool
+        whole = await self.turn.log.store.get_blob(self.session_id, result.blob) if cut else None
+        return result.output if whole is None else whole.decode()
 
     async def ask(self, prompt: str, *, seconds: float | None = None) -> str:
         """Ask the user. With nobody at hand the turn parks, and this tool runs again once there is an answer."""

@@ -1,9 +1,11 @@
 """A running turn, as the driver and extensions see it."""
 
 import asyncio
+import difflib
+import re
 import threading
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 import msgspec
@@ -81,6 +83,15 @@ class TurnContext:
         """Add a message for the model, after the current step's results."""
         await self.append(e.Message("user", [Text(text)], source=source, fence=fence if self.agent.fence else None))
 
+    async def warn_of_unknown(self, names: Iterable[str], what: str) -> None:
+        """A guard that names no tool never fires, and its author should hear of that."""
+        for name in names:
+            if re.fullmatch(r"[\w-]+", name) and name not in self.tools and self.tools:
+                nearest = difflib.get_close_matches(name.lower(), self.tools, 1, 0)[0]
+                await self.notice_once(
+                    f"{what} names {name}, which is not a tool here. The nearest is {nearest}.", "unknown_tool"
+                )
+
     def times_told(self, extension: Extension) -> int:
         return self.progress.told[extension.name]
 
@@ -118,7 +129,7 @@ class TurnContext:
             instructions, specs = stored.instructions, stored.tools
         else:
             pieces = [self.agent.instructions, *(each.instructions(self) for each in self.agent.seams.all)]
-            if self.agent.fence and (self.tools or _has_fenced_input(self.state)):
+            if (self.agent.fence_tools and self.tools) or _has_fenced_input(self.state):
                 pieces.append(FENCE_INSTRUCTIONS)
             instructions = "\n\n".join(filter(str.strip, pieces))
             specs = [self.tools[name].spec for name in sorted(self.tools)]

@@ -31,6 +31,9 @@ class Copy:
         turn_id = self.state.turn.id if self.state.turn else ""
         self.take(replace(entry, turn_id=turn_id, seq=self.state.seq + 1, at=self.info.created_at))
 
+    def is_open(self, call_id: str) -> bool:
+        return self.state.turn is not None and any(each.call.id == call_id for each in self.state.turn.open_calls)
+
     def close_turn(self, cause: str) -> None:
         """An unfinished turn belongs to the original. If the copy could resume it too, its calls would run twice."""
         turn, ending = self.state.turn, Ending("cancelled", cause=cause)
@@ -64,6 +67,8 @@ async def fork(store: Store, parent: SessionInfo, name: str | None, at: int | No
     for entry in entries:
         if at is None or entry.seq <= at:
             copy.take(entry)
+        elif isinstance(entry, e.ToolStarted | e.ToolFinished) and copy.is_open(entry.call_id):
+            copy.add(entry)  # what a call did is a fact, also for a fork that is cut before it
     copy.close_turn("forked")
     copy.revoke_leases()
     copy.add(e.Forked(parent.id, branch))

@@ -30,6 +30,8 @@ class Definition:
     workspace: Workspace | None
     on_question: OnQuestion | None
     fence: bool
+    fence_tools: bool
+    """A small model takes fenced output for an error, so it gets the fence only around untrusted input."""
     load_output: Callable[[Any], Any] | None
     """Turns a result's stored output into the type that the user asked for."""
 
@@ -42,7 +44,8 @@ class Definition:
         if switch.model is not None:
             if not isinstance(switch.model, str):
                 raise UsageError("Switch to a model by name. Give a Model its name with Agent(alternates={...}).")
-            self.check_priced(self.models.get(switch.model))
+            self.check_priced(client := self.models.get(switch.model))
+            client.check()
 
     def check_priced(self, model: ModelClient) -> None:
         if self.limits.in_dollars and model.price(0) is None:

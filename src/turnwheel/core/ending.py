@@ -73,10 +73,11 @@ def partial_reply(text: str) -> e.Message:
 
 
 def mail_closed_by(ending: Ending, inbox: Sequence[Mail]) -> list[Mail]:
-    """What an ending takes out of the inbox: requests to stop, and after a cancel the inputs that were ahead of it."""
+    """What an ending takes out of the inbox: requests to stop; and for a cancel, steers and the prompts ahead of it."""
     stops = [mail for mail in inbox if isinstance(mail, Stop) and mail.outcome in (ending.outcome, "suspended")]
-    cancels = [inbox.index(stop) for stop in stops if stop.outcome == "cancelled"]
-    return [*stops, *(mail for mail in inbox[: max(cancels, default=0)] if isinstance(mail, Input))]
+    cancel = max((inbox.index(stop) for stop in stops if stop.outcome == "cancelled"), default=None)
+    inputs = [] if cancel is None else [(at, mail) for at, mail in enumerate(inbox) if isinstance(mail, Input)]
+    return [*stops, *(mail for at, mail in inputs if at < (cancel or 0) or mail.when == "steer")]
 
 
 def result_of(turn: TurnState, ending: Ending, closed: Sequence[Mail] = (), **report: Any) -> e.Result:

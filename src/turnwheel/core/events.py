@@ -199,6 +199,7 @@ class ToolFinished(BaseEntry, frozen=True):
     images: list[Image] = []
     blob: str = ""
     """The whole output, if `output` is only its head and tail."""
+    bounded_by_tool: bool = False
     files_changed: list[str] = []
     details: dict[str, Any] = {}
     """For front ends, such as a diff. The model does not see it."""

@@ -35,6 +35,7 @@ async def stored_result(
         advice.strip(),
         await log.keep_images(output.images),
         blob,
+        bool(blob) and output.whole is not None,
         list(output.files_changed),
         msgspec.to_builtins(output.details, enc_hook=str, str_keys=True) if output.details else {},
         parent_call_id=parent_id,

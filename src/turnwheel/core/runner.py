@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 from typing import Any
 
 from turnwheel.core import events as e
@@ -18,15 +19,16 @@ logger = logging.getLogger("turnwheel")
 
 
 class Runner(Control):
-    def __init__(self, agent: Definition, log: Log, running: "dict[str, Runner]") -> None:
+    def __init__(self, agent: Definition, log: Log, running: "dict[str, Runner]", is_open: Callable[[], bool]) -> None:
         super().__init__(log, fence=agent.fence)
         self.agent = agent
         self.deps: Any = None
         self.turn: TurnContext | None = None
         self.task: asyncio.Task[None] | None = None
-        self.followers: dict[int, str] = {}
-        """The turn that this runner went straight on to, by the seq of the result before it."""
+        self._followers: dict[int, str] = {}  # the turn that it went straight on to, by the result before it
         self._running = running
+        self._is_open = is_open
+        self._queued_deps: dict[str, Any] = {}
 
     async def _deliver(self) -> None:
         if self.turn:
@@ -34,13 +36,14 @@ class Runner(Control):
         else:
             await super()._deliver()
 
-    async def send(self, mail: Input) -> tuple[Cursor, str]:
+    async def send(self, mail: Input, deps: Any) -> tuple[Cursor, str]:
         """Store an input and see that a turn will take it. Returns where to watch from, and that turn's id."""
         log = self.log
         async with self._ownership:
             try:
                 if not self.turn:
                     await log.acquire()
+                    self.deps = deps
                 inbox = await log.store.inbox(log.id)
                 earlier = next((each for each in inbox if isinstance(each, Input) and each.id == mail.id), None)
                 if turn_id := log.state.inputs.get(mail.id):
@@ -51,6 +54,8 @@ class Runner(Control):
                     await self._settle_inbox()  # an old cancel is not meant for this input
                 mail, cursor = earlier or mail, log.cursor
                 await log.store.post(log.id, mail)
+                if mail.when == "next":
+                    self._queued_deps[mail.turn_id] = deps
                 joins = mail.when == "steer" and log.state.activity != "idle"
                 if self.turn:
                     self.turn.mail_arrived()
@@ -63,13 +68,13 @@ class Runner(Control):
     async def _rejoin(self, turn_id: str) -> Cursor:
         """The same key was sent again, perhaps by a caller that died with its turn."""
         state = self.log.state
-        if self.log.owned and not self.turn and state.activity in ("running", "suspended"):
-            assert state.turn
-            if state.turn.id == turn_id:
+        if self.log.owned and not self.turn and state.turn and state.turn.id == turn_id:
+            await self._settle_inbox()
+            if state.activity != "idle" and not state.turn.questions:
                 await self._start(resume=True)
         return Cursor.after(state.turn_starts[turn_id] - 1)
 
-    async def resume(self, *, redefine: bool) -> tuple[Cursor, str]:
+    async def resume(self, deps: Any, *, redefine: bool) -> tuple[Cursor, str]:
         log, state = self.log, self.log.state
         async with self._ownership:
             try:
@@ -78,7 +83,7 @@ class Runner(Control):
                     if not await log.acquire():
                         raise SessionBusyError(log.id)
                     await self._settle_inbox()
-                    cursor = log.cursor
+                    cursor, self.deps = log.cursor, deps
                     await self._start(resume=state.turn is not None and state.turn.resumable, redefine=redefine)
                 if state.turn is None:
                     raise UsageError(f"Session {log.id!r} has no turn to resume. Send it a prompt.")
@@ -87,6 +92,29 @@ class Runner(Control):
                 return cursor or Cursor.after(state.turn.started.seq - 1), state.turn.id
             finally:
                 await self._release_if_idle()
+
+    async def abandon(self, sent: Input, cause: str) -> None:
+        """Cancel the turn of one input, or withdraw the input if it is still queued. Others' turns are left alone."""
+        log, ending = self.log, None
+        async with self._ownership:
+            if self.turn and log.state.inputs.get(sent.id) == self.turn.id:
+                self.turn.stop(Ending("cancelled", cause=cause))
+                ending = self.task
+            elif self.turn and sent.id not in log.state.inputs:
+                await log.append(consume=[sent])
+                self._queued_deps.pop(sent.turn_id, None)
+        if ending:
+            await asyncio.wait([ending])
+
+    async def start_stranded(self) -> None:
+        """Start a turn for input that was posted while another process held the session only to change it."""
+        async with self._ownership:
+            if not self.turn and self._is_open() and await self.log.acquire():
+                await self._go_on()
+
+    async def follower_of(self, result: e.Result) -> str | None:
+        async with self._ownership:  # which is held until the next turn has begun
+            return self._followers.get(result.seq)
 
     async def _release_if_idle(self) -> None:
         if not self.turn:
@@ -97,7 +125,8 @@ class Runner(Control):
             await self.log.append(e.TurnStarted(resumed=True))
         elif not await self._open_turn(await self._settle_inbox()):
             return
-        self.turn = turn = TurnContext(self.agent, self.log, self.deps)
+        assert self.log.state.turn
+        self.turn = turn = TurnContext(self.agent, self.log, self._queued_deps.pop(self.log.state.turn.id, self.deps))
         # A turn keeps the prompt that it began with, since the model's reasoning so far is bound to it.
         keep_prompt = turn.progress.steps > 0 and not redefine
         self._running[self.log.id] = self
@@ -109,7 +138,9 @@ class Runner(Control):
             async with self._ownership:
                 self.turn, ended_at = None, self.log.state.seq
                 if following := await self._go_on():
-                    self.followers[ended_at] = following.id
+                    self._followers[ended_at] = following.id
+                    if turn.stopping and turn.stopping.pauses:  # it finished first, but the session is still to stop
+                        following.stop(turn.stopping)
         except Exception as error:
             logger.debug("A turn could not be finished", exc_info=error)
             code = "store_error" if isinstance(error, StoreError) else "internal_error"

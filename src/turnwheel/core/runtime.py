@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import weakref
+from collections import deque
 from concurrent.futures import Future
 from typing import Any
 
@@ -27,6 +28,7 @@ class Runtime:
         self.closing = False
         self._close_wanted = asyncio.Event()
         self._runners: weakref.WeakValueDictionary[tuple[str, float], Runner] = weakref.WeakValueDictionary()
+        self._recent: deque[Runner] = deque(maxlen=16)  # so that a session's next turn does not read its log again
         self._running: dict[str, Runner] = {}
         self._keeper = self.loop.create_task(self._keep(after.closed if after else None), name="turnwheel agent")
         self._keeper.add_done_callback(self._finished)
@@ -54,11 +56,11 @@ class Runtime:
         key = (info.id, info.created_at)  # a session that was deleted and made again is another session
         runner = self._runners.get(key)
         if runner is None:
-            runner = self._runners[key] = Runner(agent, Log(agent.store, info.id, agent.secrets), self._running)
-        if deps is not None:
-            runner.deps = deps
+            log = Log(agent.store, info.id, agent.secrets)
+            runner = self._runners[key] = Runner(agent, log, self._running, lambda: not self.closing)
+            self._recent.append(runner)
         await runner.log.refresh()
-        return Session(self, runner)
+        return Session(self, runner, runner.deps if deps is None else deps)
 
     async def _keep(self, earlier: Future[None] | None) -> None:
         if earlier:

@@ -8,7 +8,9 @@ import msgspec
 
 from turnwheel.core.text import valid_text
 
-REDACTED = "[redacted]"
+REDACTED = "[redacted-key]"
+_TELLING_CHARS = 8
+_PLACEHOLDERS = {"sk-no-key-required", "no-key-required", "your-api-key", "YOUR_API_KEY"}
 
 S = TypeVar("S", bound=msgspec.Struct)
 
@@ -27,7 +29,7 @@ class Secrets:
     def add(self, value: str | None) -> None:
         if value and value not in self._values and _looks_like_a_key(value):
             self._values = sorted([*self._values, value], key=len, reverse=True)  # one key may contain another
-            self._in_json.append(msgspec.json.encode(valid_text(value))[1:-1])
+            self._in_json.append(msgspec.json.encode(valid_text(value[:_TELLING_CHARS]))[1:-1])
 
     def refresh(self) -> None:
         for name in self._variables:
@@ -41,6 +43,9 @@ class Secrets:
     def scrub(self, text: str) -> str:
         for value in self._values:
             text = text.replace(value, REDACTED)
+            if "…" in text and value[:_TELLING_CHARS] in text:  # a tool has shortened a line in the middle of it
+                for length in range(len(value), _TELLING_CHARS - 1, -1):
+                    text = text.replace(f"{value[:length]}…", f"{REDACTED}…")
         return text
 
     def clean(self, record: S) -> S:
@@ -84,4 +89,5 @@ def _start_of_partial(key: str, text: str) -> int:
 
 def _looks_like_a_key(value: str) -> bool:
     # Local servers are given words such as "none" or "anything"; redacting those would garble ordinary text.
-    return len(value) >= 12 or (len(value) >= 8 and any(character.isdigit() for character in value))
+    long_enough = len(value) >= 12 or (len(value) >= 8 and any(character.isdigit() for character in value))
+    return long_enough and value not in _PLACEHOLDERS

@@ -32,10 +32,11 @@ MAX_PROMPT_CHARS = 16 * 2**20
 class Session:
     """Get one from `agent.session`. Its methods may be awaited from any task, on any thread's event loop."""
 
-    def __init__(self, runtime: "Runtime", runner: Runner) -> None:
+    def __init__(self, runtime: "Runtime", runner: Runner, deps: Any) -> None:
         self.id = runner.log.id
         self._runtime = runtime
         self._runner = runner
+        self._deps = deps
         self._log = runner.log
 
     @property
@@ -86,7 +87,7 @@ class Session:
             self._log.secrets.refresh()
             kept = await self._log.keep_images(pictures)
             mail = self._log.secrets.clean(Input(text, when, origin, kept, new_id() if key is None else f"key:{key}"))
-            return self._turn(await self._runner.send(mail), mail)
+            return self._turn(await self._runner.send(mail, self._deps), mail)
 
         return await self._at_home(send())
 
@@ -101,7 +102,7 @@ class Session:
 
         The turn keeps the instructions and tool list that it had, unless `redefine` asks for the agent's present ones.
         """
-        return self._turn(await self._at_home(self._runner.resume(redefine=redefine)))
+        return self._turn(await self._at_home(self._runner.resume(self._deps, redefine=redefine)))
 
     async def cancel(self, cause: str = "user") -> e.Result | None:
         """End the turn, wherever it runs. Inputs that it had not taken come back in the result's `undelivered`."""
@@ -136,7 +137,7 @@ class Session:
 
         async def copy() -> Session:
             child = await fork(self._log.store, await self._info(), name, at)
-            return await self._runtime.session(child, deps=self._runner.deps, owner=None, create=False)
+            return await self._runtime.session(child, deps=self._deps, owner=None, create=False)
 
         return await self._at_home(copy())
 

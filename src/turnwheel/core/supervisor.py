@@ -85,7 +85,8 @@ async def _end(turn: TurnContext, work: "asyncio.Task[Ending]") -> None:
     if not work.done():
         turn.cancel_signal.set()
         work.cancel()
-        await asyncio.wait([work], timeout=GRACE_SECONDS)
+        had_its_grace = turn.running_calls and turn.stopping and turn.stopping.pauses
+        await asyncio.wait([work], timeout=GRACE_SECONDS / 5 if had_its_grace else GRACE_SECONDS)
     turn.closed = True
     ending = work.result() if work.done() and not work.cancelled() else None
     inbox = await turn.read_inbox()

@@ -218,6 +218,7 @@ def _finish_call(state: State, turn: TurnState, entry: e.ToolFinished) -> None:
     if call := _open_call(turn, entry.call_id, entry.name, entry.parent_call_id):
         _set_result(state, call, entry)
         turn.refused_calls += call.started is None and entry.output.startswith("[refused]")
+        state.has_long_output |= bool(entry.blob)
         if entry.files_changed:
             turn.files_changed.update(dict.fromkeys(entry.files_changed))
 

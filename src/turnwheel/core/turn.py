@@ -37,44 +37,43 @@ class Turn:
         self._result: Result | None = None
         self._end = self._cursor
 
-    @property
-    def done(self) -> bool:
-        """Whether this handle has seen the result."""
-        return self._result is not None
+    async def abandon(self, cause: str = "caller") -> None:
+        """Cancel this turn if it runs in this process, or withdraw it if it is queued here. No other is touched."""
+        if self._sent and self._result is None:
+            await on_loop(self._loop, self._runner.abandon(self._sent, cause))
 
     def __await__(self) -> Generator[Any, None, Result]:
         return self.result().__await__()
 
     async def result(self) -> Result:
-        if self._result is None:
-            async for _ in self:
+        last: Event | None = self._result
+        if last is None:
+            async for last in self:  # noqa: B007
                 pass
-        assert self._result
-        return self._result
+        assert isinstance(last, Result)
+        return last
 
     async def __aiter__(self) -> AsyncIterator[Event]:
         steers = self._sent is not None and self._sent.when == "steer"
-        cursor, turn_id = self._cursor, self.id
+        cursor = self._cursor
         while True:
             earlier = cursor
             events, cursor = await on_loop(self._loop, self._next_events(earlier))
-            in_feed = cursor.position - earlier.position == len(events) and earlier.position >= 0
+            in_feed = earlier.position >= 0 and cursor.position - earlier.position == len(events)
             for index, event in enumerate(events, 1 - len(events)):
-                if isinstance(event, Result) and self._ends_with(event, steers=steers):
-                    self._result, self._end = (
-                        self._typed(event),
-                        Cursor(cursor.position + index if in_feed else -1, event.seq),
-                    )
-                    yield self._result
-                    return
+                if isinstance(event, Result):
+                    after = Cursor(cursor.position + index if in_feed else -1, event.seq or earlier.seq)
+                    if last := self._last_word(event, after, steers=steers):
+                        yield last
+                        return
                 if steers and event.type == "turn_started":
                     self.id = event.turn_id
-                if steers or event.turn_id == turn_id:
+                if steers or event.turn_id == self.id:
                     yield event
 
-    def following(self) -> "Turn | None":
+    async def following(self) -> "Turn | None":
         """Once this turn has its result: the turn that began right after it in this process, from queued input."""
-        turn_id = self._runner.followers.get(self._result.seq) if self._result else None
+        turn_id = await on_loop(self._loop, self._runner.follower_of(self._result)) if self._result else None
         return Turn(self._runner, self._loop, (self._end, turn_id), self._load_output) if turn_id else None
 
     async def _next_events(self, cursor: Cursor) -> tuple[list[Event], Cursor]:
@@ -85,19 +84,30 @@ class Turn:
                 return events, cursor
             if not log.owned and await self._runner.interrupted():
                 raise TurnwheelError(f"The process that ran session {log.id!r} has died. Resume the session to go on.")
+            if not log.owned and log.state.activity == "idle":
+                await self._runner.start_stranded()
             if cursor == log.cursor:
                 await log.changed()
 
-    def _ends_with(self, result: Result, *, steers: bool) -> bool:
-        if self._sent is None:
-            return result.turn_id == self.id
-        return (
-            self._runner.log.state.inputs.get(self._sent.id) == result.turn_id
-            or any(returned.id == self._sent.id for returned in result.undelivered)
-            or result.outcome == "suspended"  # the input stays in the inbox for whoever resumes
-            or (result.outcome == "waiting" and steers)
-            or not result.seq  # the store failed
-        )
+    def _last_word(self, result: Result, after: Cursor, *, steers: bool) -> Result | None:
+        """What to end with, if a result ends this handle's wait."""
+        sent, pauses = self._sent, result.outcome in ("waiting", "suspended") or not result.seq
+        if sent is None:
+            is_ours = result.turn_id == self.id
+        else:
+            went_to = self._runner.log.state.inputs.get(sent.id)
+            is_ours = (
+                went_to == result.turn_id or sent.id in (each.id for each in result.undelivered) or (steers and pauses)
+            )
+        if is_ours:
+            self._result, self._end = self._typed(result), after
+            return self._result
+        if sent is None or not pauses:
+            return None
+        # The input is still queued, behind a turn that has paused. Awaiting again waits for what comes after that.
+        self._cursor = after
+        where: dict[str, Any] = {"session_id": self.session_id, "turn_id": self.id}
+        return Result(result.outcome, error=result.error, questions=result.questions, cause="queued", **where)
 
     def _typed(self, result: Result) -> Result:
         if self._load_output is None or result.output is None:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 from decimal import Decimal
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from turnwheel.core.context import TurnContext
 from turnwheel.core.ending import Ending, EndTurn
@@ -41,11 +41,12 @@ class _Reservation(NamedTuple):
     day: str
     amount: Spend
     seq: int
+    lowered_by: str | None
 
 
 @dataclass(slots=True)
 class _Queue:
-    """Admits a turn's parallel callers one at a time, so that two cannot spend the same money."""
+    """Admits the callers that share a ceiling one at a time, so that two cannot spend the same money."""
 
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     settled: asyncio.Event = field(default_factory=asyncio.Event)
@@ -53,10 +54,15 @@ class _Queue:
 
 
 class Budget(Extension):
+    async def __aenter__(self) -> Self:
+        self._everyone = _Queue()
+        return self
+
     async def around_model(
         self, turn: TurnContext, request: Request, proceed: Callable[[Request], Awaitable[Reply]]
     ) -> Reply:
-        queue: _Queue = turn.scratch.get(self) or turn.scratch.setdefault(self, _Queue())
+        shared = turn.limits.daily_tokens is not None or turn.limits.daily_usd is not None
+        queue: _Queue = self._everyone if shared else turn.scratch.get(self) or turn.scratch.setdefault(self, _Queue())
         async with queue.lock:
             reservation = await _reserve(turn, request, queue)
             queue.in_flight += 1
@@ -64,6 +70,11 @@ class Budget(Extension):
             reply = await proceed(reservation.request)
         except (Exception, asyncio.CancelledError, EndTurn) as error:
             await _settle_failure(turn, reservation, error)
+            if isinstance(error, ModelError) and error.code == "output_cap" and (name := reservation.lowered_by):
+                message = (
+                    f"What was left of `limits.{name}` ran out before the model said anything. Raise it and resume."
+                )
+                raise EndTurn(Ending.because("budget_exhausted", name, message)) from error
             raise
         else:
             usage = reply.usage or Usage(reservation.input_tokens, sum(map(estimate_part, reply.parts)))
@@ -104,7 +115,9 @@ async def _reserve(turn: TurnContext, request: Request, queue: _Queue) -> _Reser
     )
     # With no limit to hold, a cap that the user did not ask for could only get the request rejected.
     admitted = request.replace(max_output_tokens=cap if room else request.max_output_tokens, tally=Tally())
-    return _Reservation(admitted, input_tokens, day, amount, started.seq)
+    return _Reservation(
+        admitted, input_tokens, day, amount, started.seq, tightest.name if tightest and cap < wanted else None
+    )
 
 
 def _ceilings(turn: TurnContext, daily: Spend) -> Iterator[_Ceiling]:
@@ -126,7 +139,7 @@ def _exhausted(ceiling: _Ceiling, input_tokens: int) -> Ending:
         amounts = f"${ceiling.used:,.4f} of ${ceiling.limit:,}"
     message = (
         f"The next request, of about {input_tokens:,} tokens, does not fit in `limits.{ceiling.name}`: {amounts} "
-        "are spent. It was not sent. Raise the limit and resume to go on."
+        "are spent or reserved. It was not sent. Raise the limit and resume to go on."
     )
     return Ending.because("budget_exhausted", ceiling.name, message)
 

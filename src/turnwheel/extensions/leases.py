@@ -1,12 +1,20 @@
 """A tool that has been leased to a session runs unasked while the lease lasts, and is refused after that."""
 
 import time
+from collections.abc import Awaitable, Callable
 
 from turnwheel.core.context import TurnContext
+from turnwheel.core.ending import Ending
 from turnwheel.core.extension import Allow, Call, Deny, Extension
 
 
 class Leases(Extension):
+    async def around_turn(self, turn: TurnContext, proceed: Callable[[], Awaitable[Ending]]) -> Ending:
+        await turn.warn_of_unknown(
+            (name for lease in turn.state.leases.values() for name in lease.granted.tools), "A lease"
+        )
+        return await proceed()
+
     async def check_call(self, turn: TurnContext, call: Call) -> Allow | Deny | None:
         if not turn.state.leases:
             return None

@@ -10,7 +10,11 @@ from turnwheel.core.events import Failure, HistoryStripped, ModelSwitched, Retry
 from turnwheel.core.extension import Extension
 from turnwheel.core.model import ModelError, Reply, Request
 
-_STRIPPABLE: dict[str, Literal["reasoning", "images"]] = {"reasoning_rejected": "reasoning", "image_rejected": "images"}
+_STRIPPABLE: dict[str, Literal["reasoning", "images"]] = {
+    "reasoning_rejected": "reasoning",
+    "image_rejected": "images",
+    "request_too_large": "images",
+}
 
 
 class Retries(Extension):

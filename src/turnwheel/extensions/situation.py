@@ -19,10 +19,11 @@ _MODES = {
     "full": "You can read and write wherever the user can.",
 }
 _UNCONFINED = (
-    "Commands are not sandboxed, so read_only paths and denied reads hold only where their text names the file."
+    "Commands are not sandboxed, so they can get round read_only paths and denied reads. Only their text is checked."
 )
 _LANDLOCK = (
-    "Commands run under Landlock, which cannot protect git's hooks or turnwheel.toml. Install bubblewrap for that."
+    "Commands run under Landlock, which cannot protect git's hooks and config, turnwheel.toml, or a store that is "
+    "inside the workspace. Install bubblewrap for that."
 )
 
 
@@ -44,10 +45,10 @@ class Situation(Extension):
         yield _MODES[self._mode]
         if read_only := self._folder.bounds.read_only:
             yield f"These cannot be written: {', '.join(pattern.text.removeprefix('./') for pattern in read_only)}."
-        if self._sandbox and self._runs_commands(turn):
-            network = "They have the network." if self._sandbox.network else "Their only network is a loopback."
-            yield f"Commands run in a sandbox, and can write only to the workspace and $TMPDIR. {network}"
-        if "web_fetch" in turn.tools:
+        if self._sandbox and not self._sandbox.only_bounds and self._runs_commands(turn):
+            network = "the network" if self._sandbox.network else "no network but their own loopback"
+            yield f"Commands are sandboxed: they can write only to the workspace and $TMPDIR, and have {network}."
+        if "web_fetch" in turn.tools and (self._hosts or self._mode != "full"):
             yield f"web_fetch needs approval{' except for ' + ', '.join(self._hosts) if self._hosts else ''}."
         limits = turn.limits
         amounts = {
@@ -85,7 +86,7 @@ class Situation(Extension):
         if sandbox and (gaps := sandbox.unenforced):
             yield (
                 "unenforced",
-                f"Landlock alone cannot enforce {', '.join(gaps)}, so commands need approval. Install bubblewrap.",
+                f"Landlock alone cannot enforce {', '.join(gaps)}. Commands that run can ignore that.",
             )
 
     def _ignored_guards(self) -> Iterator[tuple[str, str]]:

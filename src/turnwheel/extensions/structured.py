@@ -55,5 +55,8 @@ class StructuredOutput(Extension):
             if not (blocks := _CODE_BLOCK.findall(text)):
                 raise ValueError(f"it is not JSON ({error})") from error
             value = msgspec.json.decode(blocks[-1])
-        self.shape.load(value)
+        try:
+            self.shape.load(value)
+        except Exception as error:  # the type's own validators may raise anything
+            raise ValueError(str(error) or type(error).__name__) from error
         return value

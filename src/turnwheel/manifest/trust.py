@@ -8,6 +8,7 @@ import msgspec
 
 from turnwheel.core.errors import UsageError
 from turnwheel.core.text import stable_id
+from turnwheel.extensions.hooks.settings import Hook
 from turnwheel.extensions.permissions.settings import MODES, Permissions
 from turnwheel.manifest.home import home
 from turnwheel.manifest.schema import Layer, Table
@@ -67,4 +68,9 @@ def _record(workspace: Path) -> Path:
 
 
 def _digest(layer: Layer) -> str:
-    return hashlib.sha256(msgspec.json.encode(layer.table, order="sorted")).hexdigest()
+    """Of the settings, and of the scripts that their hooks run."""
+    digest, root = hashlib.sha256(msgspec.json.encode(layer.table, order="sorted")), Path(layer.source).parent
+    for hook in (Hook(each["command"]) for listed in layer.table.get("hooks", {}).values() for each in listed):
+        for script in (file for file in hook.scripts(root) if file.is_relative_to(root)):
+            digest.update(hashlib.sha256(script.read_bytes()).digest())
+    return digest.hexdigest()

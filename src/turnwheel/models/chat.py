@@ -109,6 +109,14 @@ class _Draft:
         return Text(text) if self.kind == "content" else Thinking(text, {"field": self.kind})
 
 
+def _repeats(call: ToolCall, earlier: Part) -> bool:
+    if not isinstance(earlier, ToolCall) or call.arguments != earlier.arguments:
+        return False
+    return not call.name or (
+        bool(call.provider_id) and (call.provider_id, call.name) == (earlier.provider_id, earlier.name)
+    )
+
+
 class ChatReader(Reader):
     def __init__(self, channel: Channel, tally: Tally) -> None:
         super().__init__(channel, tally)
@@ -209,8 +217,8 @@ class ChatReader(Reader):
         if not candidates:
             return None
         call = next((call for call in reversed(candidates) if call_id and call.id == call_id), candidates[-1])
-        if not name or not call.name:
-            return call
+        if not name or not call.name:  # some servers give each piece a new id
+            return None if call_id not in ("", call.id) and arguments and call.has_whole_arguments else call
         if call_id and call_id == call.id:
             return None if arguments.lstrip().startswith("{") and call.has_whole_arguments else call
         if call_id or index is None or name != call.name:
@@ -238,6 +246,6 @@ class ChatReader(Reader):
         parts: list[Part] = [Thinking("", {"field": "reasoning_details", "value": self._details})] * bool(self._details)
         for part in (draft.part() for draft in self._drafts):
             # Some servers end by sending each call again, whole.
-            if not (isinstance(part, ToolCall) and part.provider_id and part in parts):
+            if not (isinstance(part, ToolCall) and any(_repeats(part, earlier) for earlier in parts)):
                 parts.append(part)
         return Reply(parts, "length" if reason in _CUTS else "end", self.tally.usage)

@@ -1,6 +1,5 @@
 """A model behind an HTTP endpoint, in any of the three wire formats."""
 
-import re
 from collections.abc import Iterable
 from urllib.parse import urlsplit, urlunsplit
 
@@ -13,6 +12,7 @@ from turnwheel.models.config import Model
 from turnwheel.models.endpoint import Endpoint
 from turnwheel.models.failures import ProviderError
 from turnwheel.models.keys import Credentials
+from turnwheel.models.mending import mended, within_largest_cap
 from turnwheel.models.messages import MessagesReader, MessagesTranscript
 from turnwheel.models.presets import PRESETS
 from turnwheel.models.responses import ResponsesReader, ResponsesTranscript
@@ -23,16 +23,6 @@ _FORMATS: dict[str, tuple[type[Transcript], type[Reader]]] = {
     "messages": (MessagesTranscript, MessagesReader),
     "responses": (ResponsesTranscript, ResponsesReader),
 }
-_OPTIONAL_FIELDS = {
-    "prompt_cache_key": "prompt_cache_key",
-    "stream_options": "stream_options|include_usage",
-    "include": "encrypted content is not supported",
-    "cache_control": "cache_control.*not (permitted|supported)",
-}
-_LARGEST_CAP = re.compile(
-    r"max_\w*tokens.*?(?:> |at most |less than or equal to `?|range of max_tokens is \[1, |maximum value.*? is `?)(\d+)"
-)
-_CAP_AND_INPUT = re.compile(r"exceed context limit: (\d+) \+ \d+ > (\d+)")
 _MAX_ADJUSTMENTS = 4
 _HEADERS = {"content-type": "application/json", "accept": "text/event-stream", "accept-encoding": "identity"}
 
@@ -87,14 +77,15 @@ class HttpModel(ModelClient):
         options = Options(request.max_output_tokens)
         key, may_rotate, adjustments = await self._credentials.key(), True, 0
         while True:
+            lessons, options = self._target.lessons, within_largest_cap(self._target, options)
             try:
-                return await self._send(transcript.body(request, self._capped(options)), key, request, channel)
+                return await self._send(transcript.body(request, options), key, request, channel)
             except ProviderError as error:
                 if request.tally.streamed_chars:
                     raise
                 if error.status == 401 and may_rotate and (rotated := await self._credentials.key()) != key:
                     key, may_rotate = rotated, False
-                elif adjustments < _MAX_ADJUSTMENTS and (adjusted := self._adjust(error, options)):
+                elif adjustments < _MAX_ADJUSTMENTS and (adjusted := mended(self._target, error, options, lessons)):
                     options, adjustments = adjusted, adjustments + 1
                 else:
                     if error.code == "auth":
@@ -114,33 +105,6 @@ class HttpModel(ModelClient):
     def _key_is_named(self) -> bool:
         """If not, a gateway with a credential of its own is not also handed the provider's key."""
         return bool(self._model.api_key or self._model.api_key_env or self._model.api_key_file)
-
-    def _capped(self, options: Options) -> Options:
-        largest = self._target.largest_cap
-        return options._replace(cap=largest) if largest and options.cap and options.cap > largest else options
-
-    def _adjust(self, error: ProviderError, options: Options) -> Options | None:
-        """Learn from a rejection that says how to mend the request. It cost nothing, so this is not a retry."""
-        target, evidence = self._target, error.evidence
-        cap = self._capped(options).cap or (DEFAULT_OUTPUT_CAP if target.preset.wire == "messages" else None)
-        if error.code == "response_forgotten":
-            return options._replace(resend_all=True) if target.model.continuation and not options.resend_all else None
-        if cap and (sizes := _CAP_AND_INPUT.search(evidence)):
-            room = int(sizes[2]) - int(sizes[1])
-            return options._replace(cap=room) if 1024 <= room < cap else None
-        if error.code != "bad_request":
-            return None
-        if cap and (largest := _LARGEST_CAP.search(evidence)) and 0 < int(largest[1]) < cap:
-            target.largest_cap = int(largest[1])
-            return options._replace(cap=cap)
-        if cap and target.cap_field == "max_tokens" and "max_completion_tokens" in evidence:
-            target.cap_field = "max_completion_tokens"
-            return options
-        named = {name for name, sign in _OPTIONAL_FIELDS.items() if re.search(sign, evidence, re.IGNORECASE)}
-        if named - target.unsupported:
-            target.unsupported |= named
-            return options
-        return None
 
 
 def _joined(base_url: str, path: str) -> str:

@@ -20,6 +20,16 @@ else:
     KeySource = Any  # msgspec has no type for a callable
 
 PROVIDERS = (*PRESETS, "local")
+_MANAGED_FIELDS = {
+    "max_tokens",
+    "max_completion_tokens",
+    "max_output_tokens",
+    "n",
+    "model",
+    "stream",
+    "messages",
+    "input",
+}
 
 
 class Model(Settings, frozen=True):
@@ -63,6 +73,8 @@ class Model(Settings, frozen=True):
             msgspec.structs.force_setattr(self, "fallback", (self.fallback,))
         self.require_positive("max_output_tokens", "max_input_tokens", "context_window", whole=True)
         self.require_positive("timeout")
+        if ours := _MANAGED_FIELDS & self.extra_body.keys():
+            raise UsageError(f"`extra_body` may not set `{min(ours)}`. For an output cap, use `max_output_tokens`.")
         if self.continuation and self.provider != "openai":
             raise UsageError("`continuation` needs the Responses API. Use it with an `openai:` model, or leave it out.")
         if bad := [name for name in self.headers if not re.fullmatch(r"[\w-]+", name, re.ASCII)]:

@@ -28,7 +28,9 @@ _REJECTIONS = (
     ("reasoning_rejected", re.compile(
         r"invalid_encrypted_content|`?signature`? in `?thinking|thinking` blocks.*cannot be modified"
         r"|Item (with id )?'(rs|fc|msg)_|corrupted thought signature", re.IGNORECASE)),
-    ("image_rejected", re.compile(r"\bimages?\b|image_url|input_image|invalid_image|multimodal", re.IGNORECASE)),
+    ("image_rejected", re.compile(
+        r"(?<![\w'`.-])images?(?![\w'`-])|\.image\.|image_url|input_image|invalid_image|multimodal"
+        r"|content must be a string", re.IGNORECASE)),
     ("auth", re.compile(r"API key not valid|invalid_api_key|incorrect API key", re.IGNORECASE)),
 )  # fmt: skip
 _STATUS_OF_TYPE = {
@@ -116,6 +118,8 @@ def _code(status: int, evidence: str) -> str:
         return "quota"
     if status == 429:  # before any loose phrase about tokens, or throttling would pass for overflow
         return "request_too_large" if "Request too large" in evidence else "rate_limit"
+    if "image input is not supported" in evidence:  # llama.cpp says so with a 500
+        return "image_rejected"
     if status >= 500 or status == 409:
         return "server_error"
     if status < 400:

@@ -15,7 +15,7 @@ from turnwheel.models.config import Model
 from turnwheel.models.presets import Preset
 
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
-_SECRET_NAME = re.compile(r"auth|key|token|secret|cookie|pass|sig", re.IGNORECASE)
+_SECRET_NAME = re.compile(r"auth|key|token|secret|cookie|pass|sig|credential", re.IGNORECASE)
 
 
 def is_secret_name(name: str) -> bool:
@@ -80,6 +80,8 @@ class Credentials:
             return
         with contextlib.suppress(ModelError):
             yield from (value.split()[-1] for name, value in self.headers().items() if value and is_secret_name(name))
+        for template in self._model.headers.values():
+            yield from map(os.environ.get, _VARIABLE.findall(template))
         if self._model.base_url and "?" in self._model.base_url:
             yield from (
                 value for name, value in parse_qsl(urlsplit(self._model.base_url).query) if is_secret_name(name)

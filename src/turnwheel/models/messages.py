@@ -87,7 +87,7 @@ class MessagesTranscript(Transcript):
 
 def _thinking(setting: str | int | None, cap: int) -> Json | None:
     if isinstance(setting, int):
-        budget = min(max(setting, _LEAST_THINKING), cap - 1)
+        budget = min(max(setting, _LEAST_THINKING), cap * 3 // 4)  # the rest is for the answer
         return {"type": "enabled", "budget_tokens": budget} if budget >= _LEAST_THINKING else None
     return {"type": setting, "display": "summarized"} if setting else None
 

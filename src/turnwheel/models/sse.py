@@ -53,7 +53,7 @@ class EventParser:
             data = self._data + b"\n" + data
         elif data == b"[DONE]":
             return DONE
-        elif not data.startswith((b"{", b"[")):
+        elif not (data.startswith((b"{", b"[{")) or data == b"["):
             name, self._name = self._name, b""
             return {"error": data.decode(errors="replace")} if name == b"error" and data else None
         event = parse_json(data)

@@ -38,6 +38,7 @@ class Target:
     cap_field: str
     unsupported: set[str]
     largest_cap: int | None = None
+    lessons: int = 0
 
 
 class Options(NamedTuple):

@@ -83,6 +83,8 @@ async def import_session(store: Store, data: bytes, name: str) -> Imported:
     header = header or _Header(e.FORMAT_VERSION, next(iter(entries.values())).session_id or new_id())
     copy = Copy(SessionInfo.new(header.id, parent=header.parent, branch=header.branch))
     _mend(copy, [entries[seq] for seq in sorted(entries)], report)
+    if len(entries) < max(entries, default=0) or not blobs.keys() >= set(blobs_of(copy.entries)):
+        copy.add(e.HistoryStripped("reasoning", "part of the history that it was bound to is lost"))
     while not await copy.save(store):
         copy.info = msgspec.structs.replace(copy.info, id=new_id())
     for blob in blobs_of(copy.entries):

@@ -12,6 +12,7 @@ from typing import TypeVar
 
 from turnwheel.core.errors import StoreError
 from turnwheel.core.events import FORMAT_VERSION
+from turnwheel.stores import locks
 
 T = TypeVar("T")
 
@@ -74,6 +75,9 @@ class Database:
         """A commit has reached the write-ahead log, which survives the process. This makes it survive the machine."""
         try:
             await asyncio.to_thread(_sync, f"{self.path}-wal")
+        except FileNotFoundError as error:
+            if self._connection:  # otherwise it has been closed since the write, which synced everything
+                raise StoreError(f"The log of the store {self.path} was deleted while in use. Start again.") from error
         except OSError as error:
             raise self._explain(error) from error
 
@@ -81,7 +85,16 @@ class Database:
         with self._lock:
             connection, self._connection = self._connection, None
             if connection:
+                for path, byte in self._guarded_bytes():
+                    locks.release(path, byte)
                 connection.close()
+
+    def _guarded_bytes(self) -> list[tuple[Path, int]]:
+        """Where SQLite shows that a connection is open, by locks that any `close` of those files here would drop.
+
+        Another process would then take itself for the last user, and delete the log that we are writing to.
+        """
+        return [(self.path, 0x40000002), (Path(f"{self.path}-shm"), 128)]
 
     def _connect(self) -> sqlite3.Connection:
         self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -97,6 +110,8 @@ class Database:
             connection.execute("PRAGMA synchronous = NORMAL")
             if is_new:
                 _in_transaction(connection, self._create)
+            for path, byte in self._guarded_bytes():
+                locks.share(path, byte)
         except BaseException:
             connection.close()
             raise
@@ -137,10 +152,7 @@ def _in_transaction(connection: sqlite3.Connection, work: Callable[[sqlite3.Conn
 
 def _sync(path: str) -> None:
     # SQLite keeps no locks on its log file, so opening and closing it here disturbs nothing.
-    try:
-        descriptor = os.open(path, os.O_RDWR)
-    except FileNotFoundError:  # the last connection closed, and synced everything as it did
-        return
+    descriptor = os.open(path, os.O_RDWR)
     try:
         getattr(os, "fdatasync", os.fsync)(descriptor)
     finally:

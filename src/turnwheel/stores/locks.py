@@ -1,75 +1,107 @@
-"""Ownership on one machine: a byte of a lock file for each session, which the kernel frees when its holder dies.
+"""Locks on bytes of a file, which the kernel frees when their holder dies.
 
-POSIX record locks suit this because a child process does not inherit them. Their catch is that they belong to the
-process, and all go when any descriptor of the file is closed. So a process opens each lock file once, here.
+A plain POSIX lock goes as soon as its process closes any descriptor of the file, as a tool that reads the store's
+folder would. Where the kernel has them, these locks belong to our own descriptor instead. Either way a process opens
+each file once, here.
 """
 
 import errno
+import fcntl
 import os
+import struct
 import threading
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
+_PER_DESCRIPTOR = hasattr(fcntl, "F_OFD_SETLK")
+_FLOCK = struct.Struct("hhqqi4x")
+
 
 @dataclass
-class _LockFile:
+class _File:
     descriptor: int
-    held: set[int] = field(default_factory=set)
+    held: Counter[int] = field(default_factory=Counter)
 
-    def try_byte(self, command: int, number: int) -> bool:
-        os.lseek(self.descriptor, number, os.SEEK_SET)
+    def set(self, kind: int, byte: int) -> bool:
         try:
-            os.lockf(self.descriptor, command, 1)
+            if _PER_DESCRIPTOR:
+                fcntl.fcntl(self.descriptor, fcntl.F_OFD_SETLK, _FLOCK.pack(kind, os.SEEK_SET, byte, 1, 0))
+            else:
+                fcntl.lockf(
+                    self.descriptor, fcntl.LOCK_UN if kind == fcntl.F_UNLCK else fcntl.LOCK_EX | fcntl.LOCK_NB, 1, byte
+                )
         except OSError as error:
             if error.errno in (errno.EACCES, errno.EAGAIN):
                 return False
             raise
         return True
 
+    def is_taken(self, byte: int) -> bool:
+        if _PER_DESCRIPTOR:
+            asked = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, byte, 1, 0)
+            return bool(_FLOCK.unpack(fcntl.fcntl(self.descriptor, fcntl.F_OFD_GETLK, asked))[0] != fcntl.F_UNLCK)
+        os.lseek(self.descriptor, byte, os.SEEK_SET)
+        try:
+            os.lockf(self.descriptor, os.F_TEST, 1)
+        except (BlockingIOError, PermissionError):
+            return True
+        return False
 
-_files: dict[Path, _LockFile] = {}
+
+_files: dict[Path, _File] = {}
 _guard = threading.Lock()
 
 
-def _forget_parents_locks() -> None:
-    for file in _files.values():
-        file.held.clear()
-
-
-os.register_at_fork(after_in_child=_forget_parents_locks)
-
-
-def acquire(path: Path, number: int) -> bool:
+def acquire(path: Path, byte: int) -> bool:
     with _guard:
         file = _open(path)
-        if acquired := number not in file.held and file.try_byte(os.F_TLOCK, number):
-            file.held.add(number)
+        if acquired := byte not in file.held and file.set(fcntl.F_WRLCK, byte):
+            file.held[byte] = 1
         _close_if_unused(path)
         return acquired
 
 
-def release(path: Path, number: int) -> None:
+def share(path: Path, byte: int) -> None:
+    """Keep every other process from locking the byte for itself. Does nothing where that could not be relied on."""
     with _guard:
-        if (file := _files.get(path)) and number in file.held:
-            file.try_byte(os.F_ULOCK, number)
-            file.held.remove(number)
+        if _PER_DESCRIPTOR:
+            file = _open(path)
+            file.set(fcntl.F_RDLCK, byte)
+            file.held[byte] += 1
+
+
+def release(path: Path, byte: int) -> None:
+    with _guard:
+        if (file := _files.get(path)) and byte in file.held:
+            file.held -= Counter([byte])
+            if byte not in file.held:
+                file.set(fcntl.F_UNLCK, byte)
             _close_if_unused(path)
 
 
-def is_held(path: Path, number: int) -> bool:
+def is_held(path: Path, byte: int) -> bool:
     with _guard:
         file = _open(path)
-        held = number in file.held or not file.try_byte(os.F_TEST, number)
+        held = byte in file.held or file.is_taken(byte)
         _close_if_unused(path)
         return held
 
 
-def _open(path: Path) -> _LockFile:
+def _open(path: Path) -> _File:
     if path not in _files:
-        _files[path] = _LockFile(os.open(path, os.O_RDWR | os.O_CREAT, 0o600))
+        _files[path] = _File(os.open(path, os.O_RDWR | os.O_CREAT, 0o600))
     return _files[path]
 
 
 def _close_if_unused(path: Path) -> None:
     if not _files[path].held:
         os.close(_files.pop(path).descriptor)
+
+
+def _leave_locks_to_parent() -> None:
+    while _files:
+        os.close(_files.popitem()[1].descriptor)
+
+
+os.register_at_fork(after_in_child=_leave_locks_to_parent)

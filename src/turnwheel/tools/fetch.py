@@ -6,8 +6,9 @@ import contextlib
 import ipaddress
 import re
 import socket
+import time
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import urljoin
 
 from turnwheel.core.errors import ToolError
@@ -18,6 +19,7 @@ from turnwheel.net.routes import Route, RouteError
 MAX_BYTES = 2 * 2**20
 MAX_SECONDS = 30
 MAX_REDIRECTS = 5
+_CONVERT_SECONDS = 3
 _TEXT_TYPES = re.compile(r"^text/|(json|xml|javascript|yaml|toml)\s*(;|$)", re.IGNORECASE)
 _HEADERS = {"accept": "text/markdown, text/html;q=0.9, */*;q=0.5", "accept-encoding": "gzip"}
 
@@ -109,9 +111,17 @@ def _markdown(html: str, url: str) -> str:
     for element in soup(["a", "img"]):
         attribute = "href" if element.name == "a" else "src"
         element[attribute] = _absolute(str(element.get(attribute) or ""), url)
+    give_up = time.monotonic() + _CONVERT_SECONDS
+
+    class Converter(MarkdownConverter):
+        def process_tag(self, *arguments: Any, **options: Any) -> Any:
+            if time.monotonic() > give_up:  # a long numbered list takes it quadratic time
+                raise TimeoutError
+            return super().process_tag(*arguments, **options)  # type: ignore[misc]
+
     try:
-        text: str = MarkdownConverter(heading_style="ATX", escape_underscores=False).convert_soup(soup)
-    except RecursionError:
+        text: str = Converter(heading_style="ATX", escape_underscores=False).convert_soup(soup)
+    except (RecursionError, TimeoutError):
         text = soup.get_text(" ")
     return re.sub(r"\n{3,}", "\n\n", text).strip()
 

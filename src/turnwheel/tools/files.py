@@ -10,6 +10,7 @@ from turnwheel.core.calls import ToolContext
 from turnwheel.core.context import TurnContext
 from turnwheel.core.errors import ToolError
 from turnwheel.core.parts import Image, image_type
+from turnwheel.core.secrets import REDACTED
 from turnwheel.core.text import shorten
 from turnwheel.core.tool import Access, Effect, Output, Tool
 from turnwheel.tools.function import tool
@@ -108,6 +109,8 @@ class Files(Toolset):
 
     async def _save(self, context: ToolContext, path: str, data: bytes, report: str, before: str, after: str) -> Output:
         real = _judged_path(context)
+        if after.count(REDACTED) > before.count(REDACTED):
+            raise ToolError(f"{REDACTED} stands for a key that is kept from you, and would replace it. Edit around it.")
         name = self._folder.relative(real)
         diff = await asyncio.to_thread(unified_diff, before, after, name)
         await asyncio.to_thread(write_atomically, real, data, name=path)

@@ -5,9 +5,9 @@ import inspect
 import json
 import re
 import typing
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
+from typing import Annotated, Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
 
 import msgspec
 
@@ -91,8 +91,13 @@ class FunctionTool(Tool, Generic[P, R]):
         signature = self.signature
         values = signature.load(arguments) | dict.fromkeys(signature.context_names, context)
         positional = [values.pop(name, default) for name, default in signature.positional_only]
-        call = partial(self.function, *positional, **values)
-        return as_output(await call_user_function(call, is_async=self._is_async, outlast_cancel=True))
+
+        def call() -> Any:
+            value = self.function(*positional, **values)
+            return list(value) if isinstance(value, Iterator) else value  # a generator's work belongs in its thread
+
+        value = await call_user_function(call, is_async=self._is_async, outlast_cancel=True)
+        return as_output([item async for item in value] if inspect.isasyncgen(value) else value)
 
 
 @overload
@@ -128,6 +133,7 @@ class _Signature:
         self.context_names: list[str] = []
         self.positional_only: list[tuple[str, Any]] = []
         self._not_null: set[str] = set()
+        self._defaults: dict[str, Callable[[], Any]] = {}
         schema: Json = {"type": "object", "properties": {}, "required": self.required, "additionalProperties": False}
         preset = function.keywords if isinstance(function, partial) else {}
         for parameter in inspect.signature(function).parameters.values():
@@ -139,6 +145,13 @@ class _Signature:
 
     def _add(self, parameter: inspect.Parameter, hint: Any, note: str | None, schema: Json) -> None:
         name = parameter.name
+        if type(field := parameter.default).__name__ == "FieldInfo":  # `n: int = pydantic.Field(...)`
+            if not field.is_required():
+                self._defaults[name] = partial(field.get_default, call_default_factory=True)
+            hint, parameter = (
+                Annotated[hint, field],
+                parameter.replace(default=parameter.empty if field.is_required() else None),
+            )
         if parameter.kind is parameter.POSITIONAL_ONLY:
             self.positional_only.append((name, parameter.default))
         if hint is ToolContext or hint == ToolContext | None:
@@ -155,7 +168,8 @@ class _Signature:
             return
         if isinstance(parameter.default, bool | int | float | str):
             described["default"] = parameter.default
-        if type(None) not in typing.get_args(hint) and hint is not Any:
+        plain = getattr(hint, "__origin__", hint) if hasattr(hint, "__metadata__") else hint
+        if type(None) not in typing.get_args(plain) and plain is not Any:
             self._not_null.add(name)
 
     def load(self, arguments: Json) -> dict[str, Any]:
@@ -170,7 +184,7 @@ class _Signature:
                     problems.append(f"`{name}`: {error}")
         if problems:
             raise ValueError("; ".join(problems))
-        return values
+        return {name: make() for name, make in self._defaults.items()} | values
 
 
 def _innermost(function: Any) -> Any:
@@ -196,13 +210,27 @@ def as_output(value: Any) -> Output:
         return Output(value or "")
     if isinstance(value, bytes):
         return Output(value.decode(errors="replace"))
-    items = value if isinstance(value, list | tuple) else [value]
-    if images := [item for item in items if isinstance(item, Image)]:
-        texts = [as_output(item).text for item in items if not isinstance(item, Image)]
-        return Output("\n".join(texts) or "(image)", images)
-    data = msgspec.to_builtins(value, str_keys=True, enc_hook=_plain)
-    return Output(json.dumps(data, ensure_ascii=False))  # which, unlike msgspec, passes a lone surrogate on
+    images: list[Image] = []
+    data = _plain(value, images)
+    if images and (isinstance(data, str) or (isinstance(data, list) and all(isinstance(item, str) for item in data))):
+        return Output(data if isinstance(data, str) else "\n".join(data), images)
+    return Output(json.dumps(data, ensure_ascii=False), images)  # which, unlike msgspec, passes a lone surrogate on
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Any, images: list[Image]) -> Any:
+    """The tool has run by now, so no shape of result may turn into an error."""
+    if isinstance(value, Image):
+        images.append(value)
+        return f"(image {len(images)})"
+    if isinstance(value, dict):
+        return {key if isinstance(key, str) else str(key): _plain(item, images) for key, item in value.items()}
+    if isinstance(value, list | tuple | Iterator):
+        return [_plain(item, images) for item in value]
+    try:
+        return msgspec.to_builtins(value, str_keys=True, enc_hook=_dumped)
+    except TypeError:
+        return str(value)
+
+
+def _dumped(value: Any) -> Any:
     return value.model_dump(mode="json") if hasattr(value, "model_dump") else str(value)

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -13,6 +14,12 @@ from turnwheel.workspace.sandbox.confine import Sandbox
 
 CONFINED = frozenset({Effect.WRITE_LOCAL, Effect.COMPUTE})
 UNCONFINED = CONFINED | {Effect.READ_EXTERNAL, Effect.WRITE_EXTERNAL, Effect.CREDENTIALED_NETWORK}
+_SIGNS_OF_SANDBOX = re.compile(
+    r"Read-only file system|resource busy|Permission denied|Network is unreachable|name resolution|not resolve host"
+)
+_BLOCKED = (
+    "The sandbox may have stopped this. If the task needs it, run it again with `escalate`, and the user is asked."
+)
 _PLAIN_OUTPUT = {"TERM": "dumb", "NO_COLOR": "1", "PAGER": "cat", "GIT_PAGER": "cat", "GIT_TERMINAL_PROMPT": "0"}
 
 
@@ -38,7 +45,7 @@ class Launcher:
         """Those that, or whose children, may still be running, and their sessions."""
 
     def effects(self, *, escalated: bool) -> frozenset[Effect]:
-        if escalated or self._sandbox is None or self._sandbox.unenforced:
+        if escalated or self._sandbox is None or self._sandbox.only_bounds or self._sandbox.unenforced:
             return UNCONFINED
         return CONFINED | {Effect.READ_EXTERNAL} if self._sandbox.network else CONFINED
 
@@ -71,6 +78,12 @@ class Launcher:
                 f"{path} appeared while a sandboxed command ran. It is protected, so it is now {path.name}.refused."
             )
             await turn.notice(message, "protected_file")
+        if self._sandbox:
+            self._sandbox.leave_files_to_user()
+
+    def advice(self, command: Command, output: str) -> str:
+        failed = command.exit.done() and command.exit.result() != 0
+        return _BLOCKED if failed and command in self._confined and _SIGNS_OF_SANDBOX.search(output) else ""
 
     async def tidy(self, turn: TurnContext) -> None:
         """Let go of what only running commands need."""

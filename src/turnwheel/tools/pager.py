@@ -5,8 +5,7 @@ from collections.abc import Iterable
 from turnwheel.core.calls import ToolContext
 from turnwheel.core.context import TurnContext
 from turnwheel.core.errors import ToolError
-from turnwheel.core.events import ToolFinished
-from turnwheel.core.extension import Call, Extension
+from turnwheel.core.extension import Extension
 from turnwheel.core.outputs import PAGER
 from turnwheel.core.tool import Effect, Output, Tool
 from turnwheel.tools.function import tool
@@ -31,13 +30,9 @@ class Pager(Extension):
         self._from_start = from_start
 
     def tools(self, turn: TurnContext) -> Iterable[Tool]:
-        return [read_output] if self._from_start or turn.records(PAGER) else []
-
-    async def after_call(self, turn: TurnContext, call: Call, result: ToolFinished) -> None:
-        if result.blob and not self.tools(turn):
-            await turn.record(PAGER, "needed", value=True)
+        return [read_output] if self._from_start or turn.state.has_long_output else []
 
     async def before_model(self, turn: TurnContext) -> None:
         definition = turn.state.definition
-        if turn.records(PAGER) and definition and all(spec.name != PAGER for spec in definition.tools):
+        if turn.state.has_long_output and definition and all(spec.name != PAGER for spec in definition.tools):
             await turn.configure(f"a long output made {PAGER} necessary")

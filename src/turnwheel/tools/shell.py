@@ -110,7 +110,7 @@ class Shell(Toolset):
         except (ToolError, OSError, ValueError) as error:
             return _error(f"The command did not start: {error}")
         quiet = Quiet(command, self._settings.quiet_seconds)
-        handle = _Handle(turn.state.seq, cmd, command, quiet, turn.id if background else None, bool(escalate))
+        handle = _Handle(context.started_seq, cmd, command, quiet, turn.id if background else None, bool(escalate))
         self._handles.setdefault(turn.session_id, {})[handle.id] = handle
         try:
             await turn.record(_LIVE, str(handle.id), shorten(cmd, 200))
@@ -160,7 +160,7 @@ class Shell(Toolset):
         handle.quiet.note_read(had_output=unread.size > 0, is_poll=is_poll)
         most = turn.limits.tool_output_chars
         size = most * 4 // 5 if max_tokens is None else min(max(0, max_tokens) * _BYTES_PER_TOKEN, most)
-        text, omitted = unread.excerpt(size // 2, size // 2)
+        text, omitted = unread.fitted(size)
         result: dict[str, Any] = _status(handle) | {
             "output": _TERMINAL_NOISE.sub("", text) if command.kind == "tty" else text
         }
@@ -174,7 +174,9 @@ class Shell(Toolset):
         if command.exit.done():
             await self._consume(turn, handle)
         whole = unread.excerpt(KEPT_BYTES, KEPT_BYTES).text if omitted else ""
-        return Output(json.dumps(result, ensure_ascii=False), advice=advice, whole=whole)
+        return Output(
+            json.dumps(result, ensure_ascii=False), advice=advice or self._launcher.advice(command, text), whole=whole
+        )
 
     # Handles
 
@@ -251,7 +253,9 @@ class Shell(Toolset):
             state = (
                 f"exited with status {_status(job)['exit_code']}" if done else f"is still running after {seconds:g} s"
             )
-            output = fenced(job.command.take().excerpt(0, 4000).text, "exec_command" if turn.agent.fence else None)
+            output = fenced(
+                job.command.take().excerpt(0, 4000).text, "exec_command" if turn.agent.fence_tools else None
+            )
             reports.append(f"Background command {job.id} ({shorten(job.cmd, 80)}) {state}. Its output ends:\n{output}")
             if done:
                 await self._consume(turn, job)

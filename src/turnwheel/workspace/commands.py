@@ -17,7 +17,7 @@ from typing import Literal
 from turnwheel.core.secrets import Secrets
 from turnwheel.core.text import valid_text
 from turnwheel.core.threads import start_thread
-from turnwheel.workspace.reaper import ENLIST, Reaper, signal_group
+from turnwheel.workspace.reaper import ENLIST, Reaper, members, signal_sessions
 from turnwheel.workspace.unread import Unread
 
 InputKind = Literal["closed", "pipe", "tty"]
@@ -25,6 +25,7 @@ InputKind = Literal["closed", "pipe", "tty"]
 DRAIN_SECONDS = 0.1  # after an exit, for output that a child holding the pipe has yet to write
 SWEEP_SECONDS = 0.5
 _SIGNAL_SECONDS = 1.0
+_HARMLESS_CHARS = 6
 _WINDOW = struct.pack("HHHH", 40, 120, 0, 0)
 
 
@@ -115,8 +116,8 @@ class Command:
         self._close_input()
         self.exit.set_result(status)
         # What it left running, such as a server, goes on. Its output is still read, so that it never blocks.
-        while signal_group(self._process.pid, 0):  # noqa: ASYNC110 - nothing signals the end of a group
-            await asyncio.sleep(SWEEP_SECONDS)
+        while members([self._process.pid]):  # noqa: ASYNC110 - nothing signals the end of a group
+            await asyncio.sleep(0.02 if self.interrupted else SWEEP_SECONDS)
         reaper.forget(self._process.pid)
         await self._output_ended.wait()
 
@@ -140,13 +141,14 @@ class Command:
 
     @property
     def has_unread(self) -> bool:
-        return bool(self._held or (self._unread and self._unread.size))
+        return bool(0 < len(self._held) < _HARMLESS_CHARS or (self._unread and self._unread.size))
 
     def take(self) -> Unread:
         """The output since the last take. After the exit, there is only one more."""
         taken, self._unread = self._unread or Unread(), None if self.exit.done() else Unread()
-        taken.add(self._held)
-        self._held = ""
+        if self.exit.done() or len(self._held) < _HARMLESS_CHARS:  # more than that is too like the start of a key
+            taken.add(self._held)
+            self._held = ""
         return taken
 
     # Input
@@ -182,19 +184,19 @@ class Command:
     # Ending
 
     async def interrupt(self) -> None:
-        """End the whole group, gently if it will go."""
+        """End it and all that it started, gently if it will go."""
         self.interrupted = not self.exit.done()
         try:
             for number in (signal.SIGINT, signal.SIGTERM):
-                if not self.exit.done() and signal_group(self._process.pid, number):
-                    await asyncio.wait([self.exit], timeout=_SIGNAL_SECONDS)
+                if not self.gone.done() and signal_sessions([self._process.pid], number):
+                    await asyncio.wait([self.gone], timeout=_SIGNAL_SECONDS)
         finally:
             self.kill()
         await asyncio.wait([self.exit], timeout=_SIGNAL_SECONDS)
 
     def kill(self) -> None:
         if not self.gone.done():
-            signal_group(self._process.pid, signal.SIGKILL)
+            signal_sessions([self._process.pid], signal.SIGKILL)
 
     def close(self) -> None:
         self._close_input()

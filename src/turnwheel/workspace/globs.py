@@ -2,12 +2,14 @@
 
 import re
 
-_TOKEN = re.compile(r"\*\*/|/\*\*$|\*+|\?|\[[!^]?\]?[^\]]*\]|\\.|[{},]|.", re.DOTALL)
-_WILDCARDS = {"**/": r"(?:[^\0]*/)?", "/**": r"/[^\0]*", "**": r"[^\0]*", "?": r"[^/\0]"}
+_TOKEN = re.compile(r"(?<![^/{,])\*\*/|/\*\*$|\*+|\?|\[[!^]?\]?[^\]]*\]|\\.|[{},]|.", re.DOTALL)
+_WILDCARDS = {"**/": r"(?:[^\0]*/)?", "/**": r"/[^\0]*", "?": r"[^/\0]"}
 
 
 def glob_regex(pattern: str) -> str:
     """`*` and `?` stay within a name, `**` spans folders, and `{a,b}` is a choice. Raises ValueError if malformed."""
+    if pattern == "**":
+        return r"[^\0]*"
     pieces, depth = [], 0
     for token in _TOKEN.findall(pattern):
         if token in _WILDCARDS:

@@ -1,61 +1,76 @@
 """Ending commands when this process ends, however it ends.
 
-A small shell reads process group ids from a pipe that only we keep open. When we go, even by SIGKILL, the kernel
-closes the pipe, and the shell ends every group that is still listed.
+Run as a script, this reads session ids from a pipe that only we keep open. When we go, even by SIGKILL, the kernel
+closes the pipe, and it ends every process of those sessions. A command's process group would not do: `timeout` and a
+shell's jobs make groups of their own.
 """
 
+import contextlib
 import os
 import signal
 import subprocess
-
-_SCRIPT = """
-trap '' HUP INT TERM
-live=' '
-while read -r change id; do
-  case $change$id in
-    +*[!0-9]* | +) ;;
-    +*) live="$live$id " ;;
-    -*) case $live in *" $id "*) live="${live%% $id *} ${live#* $id }" ;; esac ;;
-  esac
-done
-for id in $live; do kill -s TERM -- "-$id"; done
-for _ in 1 2 3 4 5 6 7 8 9 10; do
-  left=
-  for id in $live; do kill -s 0 -- "-$id" && left="$left $id"; done
-  [ -n "$left" ] || exit 0
-  live=$left
-  sleep 0.1
-done
-for id in $live; do kill -s KILL -- "-$id"; done
-"""
+import sys
+import time
+import weakref
+from collections.abc import Collection
 
 ENLIST = 'echo "+ $$" >&2'
 """Run first by each command, with the pipe as its standard error, so that there is no moment when it is unlisted."""
 
 
+def members(sessions: Collection[int]) -> list[int]:
+    """The living processes of these sessions."""
+    on_linux = os.path.exists("/proc/self/stat")
+    listed = os.listdir("/proc") if on_linux else subprocess.getoutput("ps -A -o pid=").split()
+    found = []
+    for pid in map(int, filter(str.isdigit, listed)):
+        with contextlib.suppress(OSError):
+            if os.getsid(pid) in sessions and not (on_linux and _is_zombie(pid)):
+                found.append(pid)
+    return found
+
+
+def _is_zombie(pid: int) -> bool:
+    with open(f"/proc/{pid}/stat", "rb") as status:
+        return status.read().rpartition(b")")[2].split()[:1] == [b"Z"]
+
+
+def signal_sessions(sessions: Collection[int], number: int) -> bool:
+    """False if they have no process left. Whole groups are signalled, so that no child slips through by forking."""
+    groups = set()
+    for pid in members(sessions):
+        with contextlib.suppress(OSError):
+            groups.add(os.getpgid(pid))
+    for group in groups:
+        with contextlib.suppress(OSError):
+            os.killpg(group, number)
+    return bool(groups)
+
+
 class Reaper:
     def __init__(self) -> None:
         self._process = subprocess.Popen(
-            ["/bin/sh", "-c", _SCRIPT],
+            [sys.executable, "-I", "-S", __file__],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             bufsize=0,
             cwd="/",
-            env={"PATH": os.defpath},
+            env={name: os.environ[name] for name in ("PATH", "LD_LIBRARY_PATH") if name in os.environ},
             start_new_session=True,
         )
         assert self._process.stdin
         self.pipe = self._process.stdin
+        _reapers.add(self)
 
     @property
     def alive(self) -> bool:
         return self._process.poll() is None
 
-    def forget(self, group: int) -> None:
-        """The group is empty, so its id may pass to a stranger."""
+    def forget(self, session: int) -> None:
+        """The session is empty, so its id may pass to a stranger."""
         if not self.pipe.closed and self.alive:
-            self.pipe.write(b"- %d\n" % group)
+            self.pipe.write(b"- %d\n" % session)
 
     def close(self) -> None:
         """End what is left, and wait for that."""
@@ -63,10 +78,29 @@ class Reaper:
         self._process.wait()
 
 
-def signal_group(group: int, number: signal.Signals | int) -> bool:
-    """False if the group has no process left."""
-    try:
-        os.killpg(group, number)
-    except (ProcessLookupError, PermissionError):
-        return False
-    return True
+_reapers: weakref.WeakSet[Reaper] = weakref.WeakSet()
+
+
+def _leave_pipes_to_parent() -> None:
+    for reaper in _reapers:
+        reaper.pipe.close()
+
+
+os.register_at_fork(after_in_child=_leave_pipes_to_parent)
+
+
+def _reap() -> None:
+    sessions: set[int] = set()
+    for line in sys.stdin.buffer:
+        match line.split():
+            case [b"+" | b"-" as change, number] if number.isdigit():
+                (sessions.add if change == b"+" else sessions.discard)(int(number))
+    give_up = time.monotonic() + 1
+    if sessions and signal_sessions(sessions, signal.SIGTERM):
+        while members(sessions) and time.monotonic() < give_up:
+            time.sleep(0.02)
+        signal_sessions(sessions, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    _reap()

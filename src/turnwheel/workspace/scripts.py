@@ -36,7 +36,7 @@ _WRAPPERS: dict[str, tuple[str, int]] = {
 }
 _ADD_NOTHING = {"env", "timeout", "nice", "time", "nohup", "command"}  # so need no rule of their own
 _RUN_TEXT = {"eval", "trap", "watch", "alias"}
-_UNKNOWABLE = {"source", ".", "su", "parallel", "script"}
+_UNKNOWABLE = {"su", "parallel", "script"}
 _COMMANDS = {"command", "declaration_command", "unset_command", "test_command"}
 _LITERAL = {
     "word",
@@ -68,6 +68,7 @@ class Script:
     parts: list[Part] = field(default_factory=list)
     writes: list[Word] = field(default_factory=list)
     reads: list[Word] = field(default_factory=list)
+    redirects_input: bool = False
     opaque: bool = False
     """Some of what it would run cannot be told from its text."""
 
@@ -94,6 +95,7 @@ def _read(text: str, script: Script, depth: int) -> None:
     root = Parser(_language()).parse(text.encode(errors="replace")).root_node
     # The parser and the shell disagree about control characters, and about a word that goes on in the next line.
     script.opaque |= root.has_error or bool(re.search(r"[\x00-\x08\x0b-\x1f\x7f]|\S\\\n\S", text))
+    script.redirects_input |= "|" in text or "<" in text
     pending = [root]
     while pending:
         node = pending.pop()
@@ -182,14 +184,17 @@ def _add_redirect(node: "Node", script: Script) -> None:
 def _add(words: list[Word], script: Script, depth: int, *, sets_variables: bool = False) -> None:
     if not words:
         return
-    name, arguments = os.path.basename(words[0].text), words[1:]
+    name, arguments = os.path.basename(words[0].text).rstrip('"'), words[1:]
     plain = name == words[0].text and not sets_variables
-    script.opaque |= not words[0].known or name in _UNKNOWABLE or depth > _MAX_DEPTH
+    named = words[0].known or re.fullmatch(r'"?\$\{?\w+\}?"?(/[\w.-]+)+"?', words[0].text)  # as in $HOME/bin/tool
+    script.opaque |= not named or name in _UNKNOWABLE or depth > _MAX_DEPTH
     needs_rule = True
     if depth <= _MAX_DEPTH and name in _WRAPPERS:
         inner, changes_something = _unwrapped(name, arguments, script)
         needs_rule = not (inner and plain and name in _ADD_NOTHING) or changes_something
         _add(inner + [Word("...", known=False)] * bool(inner and name == "xargs"), script, depth + 1)
+    elif name in ("source", "."):
+        script.opaque |= _is_fed(arguments)
     elif name in _SHELLS:
         needs_rule = not (_read_shell(arguments, script, depth) and plain)
     elif name in _RUN_TEXT:
@@ -224,6 +229,11 @@ def _add_guess(words: list[Word], script: Script) -> None:
     script.parts.append(Part(words, needs_rule=False))
 
 
+def _is_fed(operands: list[Word]) -> bool:
+    """Whether a shell's script comes from somewhere other than a named file."""
+    return not operands or not operands[0].known or operands[0].text.startswith(("/dev/", "/proc/"))
+
+
 def _read_shell(arguments: list[Word], script: Script, depth: int) -> bool:
     """Take in what `sh -c` would run. False if it runs a file, or whatever it is fed."""
     texts = [word.text for word in arguments]
@@ -233,8 +243,8 @@ def _read_shell(arguments: list[Word], script: Script, depth: int) -> bool:
         if not word.text.startswith(("-", "+")) and not re.fullmatch(r"[-+]\w*[oO]", texts[at - 1] if at else "")
     ]
     if not any(re.fullmatch(r"-\w*c\w*", text) for text in texts) or not operands:
-        fed = not operands or "-s" in texts or not operands[0].known or operands[0].text.startswith(("/dev/", "/proc/"))
-        script.opaque |= fed and texts != ["--version"]
+        # With nothing piped in, a bare shell reads only what is typed to it, which is judged when it is.
+        script.opaque |= _is_fed(operands) if operands and "-s" not in texts else script.redirects_input
         return False
     script.opaque |= not operands[0].known
     _read(operands[0].text, script, depth + 1)

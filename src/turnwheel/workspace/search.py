@@ -27,7 +27,7 @@ SEARCH_SECONDS = 60
 _MAX_LINE_CHARS = 300
 _RIPGREP_FLAGS = ("--no-config", "--hidden", "--no-ignore-dot", "--no-ignore-global", "--no-messages", "--null")
 # Where ripgrep's syntax differs without being an error: word edges, set operations, and anchors to the whole text.
-_DIALECT = re.compile(r"\\[<>AzZ]|\\b\{|\[[^\]]*(\[(?!:)|&&|--|~~)|\(\?[a-zA-Z-]*[RUu]")
+_DIALECT = re.compile(r"\\[<>AzZ]|\\b\{|\[[^\]]*(\[|&&|--|~~)|\(\?[a-zA-Z-]*[RUu]")
 
 Visible = Callable[[Path], bool]
 

@@ -1,12 +1,13 @@
 """Snapshots of a workspace, in a git object store of our own. The user's repository is never read or written."""
 
+import contextlib
 import os
 import re
 import shutil
 import stat
 import subprocess
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ from turnwheel.workspace.folder import MAX_FILE_BYTES, write_atomically
 MAX_FILES = 20_000
 MAX_BYTES = 256 * 2**20
 MAX_LISTING_SECONDS = 3.0
+PULSE_SECONDS = 0.1
 _GIT_SECONDS = 60
 _AS_THEY_ARE = "* -text -filter -ident -working-tree-encoding\n"
 _LINK = "120000"
@@ -28,16 +30,26 @@ class SnapshotError(TurnwheelError):
     pass
 
 
-class Snapshot(msgspec.Struct, frozen=True):
+class _TooLargeError(SnapshotError):
+    pass
+
+
+class Snapshot(msgspec.Struct, frozen=True, omit_defaults=True):
     root: str
     tree: str
     notes: str
     """A blob with what a tree cannot hold."""
+    partial: bool = False
+    only: list[str] | None = None
+    """Of a turn's second snapshot: the only files that the agent can have changed."""
 
 
 class _Notes(msgspec.Struct):
-    left_out: list[bytes]
-    modes: list[tuple[bytes, int]]
+    left_out: list[bytes] = []
+    passed_over: list[bytes] = []
+    foreign: list[bytes] = []
+    empty_folders: list[bytes] = []
+    modes: list[tuple[bytes, int]] = []
 
 
 class Version(NamedTuple):
@@ -51,6 +63,11 @@ class Version(NamedTuple):
 class Listing(NamedTuple):
     files: dict[str, Version]
     left_out: set[str]
+    passed_over: set[str]
+    """New folders, left out to keep within the limits."""
+    foreign: set[str]
+    """Files that changed after the session's process had died."""
+    empty_folders: set[str]
 
     def covers(self, path: str) -> bool:
         """False for a path that was ignored or too large: its absence from `files` says nothing."""
@@ -65,9 +82,27 @@ class Snapshots:
         self._git_dir = home / stable_id(str(root), length=16)
         self._own_files = tuple(map(str, (home, *own_files)))
 
-    def take(self) -> Snapshot:
-        files, notes = self._list()
+    def pulse(self, session_id: str) -> None:
+        """Note that the session's process is alive, so that what changes after its death is known to be the user's."""
+        with contextlib.suppress(OSError):
+            self._pulse_file(session_id).touch()
+
+    def _pulse_file(self, session_id: str) -> Path:
+        return self._git_dir / f"alive-{stable_id(session_id)}"
+
+    def take(self, crashed_session: str | None = None) -> Snapshot:
         index, shared = self._git_dir / f"index-{new_id()}", self._git_dir / "index"
+        died_at = float("inf")
+        if crashed_session:
+            pulse = self._pulse_file(crashed_session)
+            died_at = pulse.stat().st_mtime + 2 * PULSE_SECONDS if pulse.exists() else 0
+        try:
+            files, notes = self._list(died_at, None)
+        except _TooLargeError:  # an install into a folder that is not ignored must not cost the rest its cover
+            if not shared.exists():
+                raise
+            earlier = map(Path, os.fsdecode(self._git("ls-files", "-z", index=shared)).split("\0"))
+            files, notes = self._list(died_at, {str(self.root / parent) for path in earlier for parent in path.parents})
         try:
             self._prepare()
             if shared.exists():  # git then hashes only the files whose status has changed
@@ -84,7 +119,7 @@ class Snapshots:
         finally:
             index.unlink(missing_ok=True)
         blob = self._git("hash-object", "-w", "--stdin", given=msgspec.json.encode(notes))
-        return Snapshot(str(self.root), tree.decode().strip(), blob.decode().strip())
+        return Snapshot(str(self.root), tree.decode().strip(), blob.decode().strip(), bool(notes.passed_over))
 
     def listing(self, snapshot: Snapshot) -> Listing:
         notes = msgspec.json.decode(self._git("cat-file", "blob", _checked(snapshot.notes)), type=_Notes)
@@ -93,9 +128,10 @@ class Snapshots:
             fields, _, path = row.partition(b"\t")
             kind, _, blob = fields.decode().split()
             files[os.fsdecode(path)] = Version(blob, modes.get(path, int(kind, 8) & 0o777), kind == _LINK)
-        return Listing(files, set(map(os.fsdecode, notes.left_out)))
+        lists = (notes.left_out + notes.passed_over, notes.passed_over, notes.foreign, notes.empty_folders)
+        return Listing(files, *(set(map(os.fsdecode, paths)) for paths in lists))
 
-    def restore(self, path: str, version: Version | None) -> None:
+    def restore(self, path: str, version: Version | None, kept_folders: Collection[str]) -> None:
         """Put a file back, or with no version remove it, and the folders that this leaves empty."""
         target = self.root / path
         if Path(os.path.realpath(target.parent)) != target.parent:
@@ -104,7 +140,11 @@ class Snapshots:
             if version is None:
                 target.unlink(missing_ok=True)
                 for parent in target.parents:
-                    if parent == self.root or any(parent.iterdir()):
+                    if (
+                        parent == self.root
+                        or str(parent.relative_to(self.root)) in kept_folders
+                        or any(parent.iterdir())
+                    ):
                         break
                     parent.rmdir()
                 return
@@ -124,13 +164,13 @@ class Snapshots:
     def discard(self) -> None:
         shutil.rmtree(self._git_dir, ignore_errors=True)
 
-    def _list(self) -> tuple[list[bytes], _Notes]:
+    def _list(self, died_at: float, only_folders: set[str] | None) -> tuple[list[bytes], _Notes]:
         from turnwheel.workspace.walk import walk
 
         files: list[bytes] = []
-        notes, size, give_up = _Notes([], []), 0, time.monotonic() + MAX_LISTING_SECONDS
+        notes, size, give_up = _Notes(), 0, time.monotonic() + MAX_LISTING_SECONDS
         start = len(str(self.root).rstrip("/")) + 1
-        for entry, ignored in walk(self.root, _global_ignore_files()):
+        for entry, ignored in walk(self.root, _global_ignore_files(), only_folders):
             if entry.path.startswith(self._own_files):
                 continue
             try:
@@ -139,15 +179,19 @@ class Snapshots:
                 continue
             path, mode = os.fsencode(entry.path[start:]), status.st_mode
             regular = stat.S_ISREG(mode) and status.st_size <= MAX_FILE_BYTES and os.access(entry, os.R_OK)
+            if stat.S_ISDIR(mode) and not ignored:
+                (notes.passed_over if os.listdir(entry) else notes.empty_folders).append(path)
+                continue
             if ignored or not (regular or stat.S_ISLNK(mode)):
                 notes.left_out.append(path)
                 continue
             files.append(path)
             size += status.st_size
+            notes.foreign += [path] * (status.st_ctime > died_at)
             if regular and stat.S_IMODE(mode) not in (0o644, 0o755):
                 notes.modes.append((path, stat.S_IMODE(mode)))
             if len(files) > MAX_FILES or size > MAX_BYTES or time.monotonic() > give_up:
-                raise SnapshotError(f"it is too large (the limits are {MAX_FILES:,} files and {MAX_BYTES >> 20} MB)")
+                raise _TooLargeError(f"it is too large (the limits are {MAX_FILES:,} files and {MAX_BYTES >> 20} MB)")
         return files, notes
 
     def _prepare(self) -> None:

@@ -1,5 +1,7 @@
 """A command's output between two reads, in bounded memory."""
 
+import json
+import re
 from collections import deque
 from typing import NamedTuple
 
@@ -9,6 +11,9 @@ KEPT_BYTES = 256 * 1024  # at each end
 class Excerpt(NamedTuple):
     text: str
     omitted_bytes: int
+
+
+_NOT_TEXT = re.compile("[\x00-\x07\x0e-\x1a\x1c-\x1f\ufffd\N{SYMBOL FOR NULL}]")
 
 
 class Unread:
@@ -30,6 +35,16 @@ class Unread:
             self._tail_size += len(rest)
         while self._tail and self._tail_size - len(self._tail[0]) >= KEPT_BYTES:
             self._tail_size -= len(self._tail.popleft())
+
+    def fitted(self, size: int) -> Excerpt:
+        """About `size` bytes even once escaped for JSON, or a summary if it is not text."""
+        sample = self._head[:4096].decode(errors="ignore")
+        if len(sample) > 200 and len(_NOT_TEXT.findall(sample)) > len(sample) // 4:
+            return Excerpt("[Binary output. Send it to a file, or through `xxd` or `strings`.]", self.size)
+        share = size // 2
+        while len(json.dumps((excerpt := self.excerpt(share, share)).text, ensure_ascii=False)) > 1.25 * size + 100:
+            share = share * 3 // 4
+        return excerpt
 
     def excerpt(self, head_bytes: int, tail_bytes: int) -> Excerpt:
         kept = b"".join((self._head, *self._tail))

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,28 +26,31 @@ def repository_of(folder: Path) -> Path | None:
     return next((each for each in (folder, *folder.parents) if (each / ".git").exists()), None)
 
 
-def walk(folder: Path, more_rules: Sequence[Path] = ()) -> Iterator[Found]:
-    """Everything but folders, and the ignored folders, which are not entered. Links are not followed."""
+def walk(folder: Path, more_rules: Sequence[Path] = (), only_folders: Container[str] | None = None) -> Iterator[Found]:
+    """Everything but the folders that have content and are entered. Links are not followed."""
     repository = repository_of(folder)
     weakest = [rules for path in more_rules for rules in _read_rules(path, str(repository or folder))]
     inherited: list[_Rules] = []
     for parent in reversed(folder.parents):
         if repository is None or parent.is_relative_to(repository):
             inherited = _rules_in(str(parent), inherited, in_repository=repository is not None)
-    pending = [(str(folder), inherited)]
+    pending: list[tuple[os.DirEntry[str] | None, list[_Rules]]] = [(None, inherited)]
     while pending:
-        current, rules = pending.pop()
+        within, rules = pending.pop()
+        current = within.path if within else str(folder)
         rules = _rules_in(current, rules, in_repository=repository is not None)
         try:
             with os.scandir(current) as listing:
                 entries = [entry for entry in listing if entry.name != ".git"]
         except OSError:
             continue
+        if within and not entries and not os.path.lexists(f"{current}/.git"):
+            yield Found(within, ignored=False)
         for entry in entries:
             is_folder = entry.is_dir(follow_symlinks=False)
             ignored = _is_ignored(entry.path + "/" * is_folder, [*weakest, *rules])
-            if is_folder and not ignored:
-                pending.append((entry.path, rules))
+            if is_folder and not ignored and (only_folders is None or entry.path in only_folders):
+                pending.append((entry, rules))
             else:
                 yield Found(entry, ignored)
 

@@ -62,6 +62,8 @@ class Hooks(Extension):
     async def around_turn(self, turn: TurnContext, proceed: Callable[[], Awaitable[Ending]]) -> Ending:
         if self._skips_some:
             await turn.notice_once("Command hooks do not run in read-only mode.", "hooks_skipped")
+        names = (name for listed in self._hooks.values() for hook in listed for name in hook.names)
+        await turn.warn_of_unknown(names, "A hook's matcher")
         if turn.session_id not in self._sessions:
             self._sessions[turn.session_id] = turn.log.secrets
             is_new = len(turn.state.turn_starts) == 1 and not turn.progress.started.resumed
@@ -134,7 +136,7 @@ class Hooks(Extension):
         answers = review.answers if review else []
         for said in answers:
             if said.blocked or said.failed:
-                return Deny(said.failed or f"A PreToolUse hook blocked it: {said.blocked}")
+                return Deny(said.failed or f"A PreToolUse hook blocked it: {said.blocked} {said.context}".strip())
         if asking := next((said for said in answers if said.decision == "ask"), None):
             return Ask(f"Allow {call.name}? A PreToolUse hook asks first. {asking.reason}".strip())
         return Allow() if any(said.decision == "allow" for said in answers) else None

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import tempfile
 from dataclasses import dataclass
 from functools import partial
@@ -55,7 +56,9 @@ async def run_hook(hook: Hook, given: dict[str, Any], commands: Commands, secret
 async def _run_command(line: str, given: str, cwd: Path, commands: Commands, secrets: Secrets) -> Said:
     with tempfile.NamedTemporaryFile(prefix="turnwheel-hook-") as errors:
         argv = ["/bin/sh", "-c", 'exec /bin/sh -c "$0" 2>"$1"', line, errors.name]
-        command = commands.start(argv, cwd, secrets.without_keys(os.environ), "pipe", secrets)
+        # Otherwise a hook in Python would import whatever the agent, or a cloned repository, had put in its folder.
+        env = secrets.without_keys(os.environ) | {"PYTHONSAFEPATH": "1"}
+        command = commands.start(argv, cwd, env, "pipe", secrets)
         try:
             command.write(given + "\n", eof=True)
             status = await asyncio.shield(command.exit)
@@ -68,7 +71,8 @@ async def _run_command(line: str, given: str, cwd: Path, commands: Commands, sec
         return Said(blocked=complaint or "It gave no reason")
     if status:
         raise ChildProcessError(f"exit status {status}. {complaint}".strip())
-    return _read(json.loads(printed) if printed.startswith("{") else printed)
+    opening = re.search(r"^\{", printed, re.MULTILINE)  # a verdict must not be lost behind a line of chatter
+    return _read(json.loads(printed[opening.start() :]) if opening else printed)
 
 
 def _read(output: Any) -> Said:
@@ -84,5 +88,5 @@ def _read(output: Any) -> Said:
         shorten(str(next(filter(None, map(fields.get, keys)), "")), MAX_FEEDBACK_CHARS)
         for keys in (("permissionDecisionReason", "reason", "stopReason"), ("additionalContext",))
     )
-    blocks = decision == "deny" or fields.get("decision") == "block"
+    blocks = decision == "deny" or fields.get("decision") == "block" or fields.get("continue") is False
     return Said((reason or "It gave no reason") if blocks else None, None, decision, reason, updated, context)

@@ -1,9 +1,11 @@
 """`[[hooks.EVENT]]`."""
 
 import difflib
+import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -15,6 +17,8 @@ if TYPE_CHECKING:
     Command = str | Callable[[dict[str, Any]], Any]
 else:
     Command = str  # in a manifest; msgspec has no type for a callable
+
+_SCRIPTS = {".sh", ".bash", ".py", ".js", ".mjs", ".cjs", ".ts", ".rb", ".pl", ".php", ".awk", ".jq"}
 
 
 class Hook(Settings, frozen=True):
@@ -37,13 +41,21 @@ class Hook(Settings, frozen=True):
             raise UsageError(f"The matcher {self.matcher!r} is not a regular expression: {error}.") from error
 
     def applies_to(self, tool: str) -> bool:
-        if not self.matcher or re.fullmatch(r"[\w*|-]+", self.matcher):
-            return any(fnmatchcase(tool, pattern or "*") for pattern in self.matcher.split("|"))
+        if not self.matcher or re.fullmatch(r"[\w*|, -]+", self.matcher):
+            return any(fnmatchcase(tool, pattern or "*") for pattern in self.names)
         return bool(re.fullmatch(self.matcher, tool))
 
     @property
-    def label(self) -> str:
-        return self.command if isinstance(self.command, str) else getattr(self.command, "__name__", "function")
+    def names(self) -> list[str]:
+        return [name.strip() for name in re.split("[|,]", self.matcher)]
+
+    def scripts(self, root: Path) -> list[Path]:
+        """The files that its command runs, as far as its text shows. They run outside the sandbox."""
+        words = re.findall(r"[^\s;&|<>()'\"]+", self.command) if isinstance(self.command, str) else []
+        files = [root / os.path.expanduser(re.sub(r"^\$\{?PWD\}?/", "", word)) for word in words]
+        return [
+            file for file in files if os.path.isfile(file) and (file.suffix in _SCRIPTS or os.access(file, os.X_OK))
+        ]
 
 
 class HookTable(Settings, frozen=True):

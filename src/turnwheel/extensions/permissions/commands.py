@@ -8,6 +8,8 @@ from typing import Literal
 
 from turnwheel.workspace.scripts import Part, Word
 
+_SHORT_FLAGS = re.compile(r"-[a-zA-Z]+")
+
 
 class CommandPattern:
     """`git status` is that command exactly, `git status:*` with any more arguments, and `*` any text in between."""
@@ -45,7 +47,18 @@ class CommandPattern:
         return self._catches_arguments(rest)
 
     def _catches_arguments(self, arguments: Sequence[Word]) -> Literal["yes", "maybe", "no"]:
-        wanted, after_option = self._words[1:], False
+        # `-rf`, `-fr` and `-r -f` are the same, wherever they stand.
+        flags = {letter for text in self._words[1:] if _SHORT_FLAGS.fullmatch(text) for letter in text[1:]}
+        given = {letter for word in arguments if _SHORT_FLAGS.fullmatch(word.text) for letter in word.text[1:]}
+        verdict = self._catches_in_order(
+            [text for text in self._words[1:] if not _SHORT_FLAGS.fullmatch(text)], arguments
+        )
+        if verdict == "no" or flags <= given:
+            return verdict
+        return "maybe" if any(not word.known and "$" in word.text for word in arguments) else "no"
+
+    def _catches_in_order(self, wanted: list[str], arguments: Sequence[Word]) -> Literal["yes", "maybe", "no"]:
+        after_option = False
         for word in arguments:
             if not wanted and self._open_ended:
                 break
@@ -54,7 +67,7 @@ class CommandPattern:
             elif not word.known:
                 return "maybe"
             elif word.text.startswith("-") or after_option or (wanted and wanted[0].startswith("-")):
-                after_option = word.text.startswith("-") and bool(wanted)
+                after_option = bool(wanted and re.fullmatch(r"-(?!-no-)[^=]+", word.text))  # which may take a value
             else:
                 return "no"
         return "no" if wanted else "yes"

@@ -1,19 +1,20 @@
 """The verdict on a call: deny rules, then ask rules, then allow rules, then the mode."""
 
+import re
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 import msgspec
 
 from turnwheel.core.context import TurnContext
+from turnwheel.core.ending import Ending
 from turnwheel.core.extension import Ask, Call, Deny, Extension, Verdict
 from turnwheel.core.store import Store
-from turnwheel.core.text import shorten
 from turnwheel.core.tool import READING_EFFECTS, Effect, Output
 from turnwheel.extensions.permissions.rules import WRITERS, Rules, Touched, touched_by
-from turnwheel.extensions.permissions.settings import Permissions
+from turnwheel.extensions.permissions.settings import EFFECT, Permissions, Rule
 from turnwheel.workspace.folder import Folder
-from turnwheel.workspace.paths import Bounds, first_match
+from turnwheel.workspace.paths import Bounds, PathPattern, first_match
 from turnwheel.workspace.scripts import Script, parse_script
 
 _WORKSPACE_EFFECTS = READING_EFFECTS | {Effect.WRITE_LOCAL}
@@ -30,11 +31,18 @@ async def saved_approvals(store: Store, workspace: str | None, owner: str | None
 class Policy(Extension):
     def __init__(self, permissions: Permissions, folder: Folder | None) -> None:
         self._mode = permissions.mode
+        self._any_public_host = permissions.mode == "full" and not permissions.network
+        rules = map(Rule.parse, (*permissions.deny, *permissions.ask, *permissions.allow))
+        self._named_tools = [rule.tool for rule in rules if rule.tool != EFFECT]
         self._root = folder.root if folder else None
         self._bounds = folder.bounds if folder else Bounds()
         root = self._root or Path("/")
         self._deny, self._ask = Rules(permissions.deny, root), Rules(permissions.ask, root)
         self._allow = Rules([*permissions.allow, *(f"web_fetch({host.lower()})" for host in permissions.network)], root)
+
+    async def around_turn(self, turn: TurnContext, proceed: Callable[[], Awaitable[Ending]]) -> Ending:
+        await turn.warn_of_unknown(self._named_tools, "A rule")
+        return await proceed()
 
     async def check_call(self, turn: TurnContext, call: Call) -> Verdict | None:
         text = call.access.script
@@ -44,9 +52,7 @@ class Policy(Extension):
         if refusal := self._refusal(call, script, files):
             return Deny(refusal)
         if call.access.escalation is not None:
-            return Ask(
-                f"Run this outside the sandbox? {shorten(text or '', 500)} (The reason given: {call.access.escalation})"
-            )
+            return Ask(f"Run this outside the sandbox? {text} (The reason given: {call.access.escalation})")
         question = self._restriction(call, script, files) or self._default(call, script, files)
         if question and self._narrow_rule(call) in await turn.log.store.values(await self._scope(turn)):
             return None
@@ -65,13 +71,17 @@ class Policy(Extension):
                 if file.writes
                 else self._bounds.is_private(file.real)
             )
-            if (
-                guarded
-                and self._mode != "full"
-                and not self._allow.on_path(WRITERS if file.writes else [call.name], file.real)
-            ):
+            if guarded and self._mode != "full" and not self._names_exactly(call, file):
                 return f"{self._shown(file)} is the agent's own configuration or state, or git's, and is protected"
         return None
+
+    def _names_exactly(self, call: Call, file: Touched) -> bool:
+        """A rule as broad as `edit_file(**)` was not written with protected files in mind."""
+        rule = self._allow.on_path(WRITERS if file.writes else [call.name], file.real)
+        if rule is None or rule.pattern is None or self._root is None:
+            return False
+        base = PathPattern(rule.pattern, self._root).base
+        return rule.pattern == file.real.name or bool(first_match(self._bounds.protected, base))
 
     def _restriction(self, call: Call, script: Script | None, files: list[Touched]) -> Ask | None:
         """A question that no allow rule, lease or hook can lift."""
@@ -83,8 +93,10 @@ class Policy(Extension):
         outside = path and self._root and not path.is_relative_to(self._root)
         if path and outside and self._mode != "full" and not self._allow.on_path([call.name], path):
             return self._question(call, "That is outside the workspace.")
-        if call.access.hosts and not (self._allow.whole_tool(call) or self._allow.on_subject(call)):
-            return self._question(call, f"{call.access.hosts[0]} is not in permissions.network.")
+        host = next(iter(call.access.hosts), None)
+        open_to_all = host and self._any_public_host and re.fullmatch(r".+\.[a-z][\w-]*", host)  # not an address
+        if host and not (open_to_all or self._allow.whole_tool(call) or self._allow.on_subject(call)):
+            return self._question(call, f"{host} is not in permissions.network.")
         return None
 
     def _default(self, call: Call, script: Script | None, files: list[Touched]) -> Ask | None:
@@ -109,7 +121,8 @@ class Policy(Extension):
     def _question(self, call: Call, reason: str, *, by_default: bool = False) -> Ask:
         access = call.access
         subject = self._shown(Touched((access.path,), writes=False)) if access.path else access.script
-        return Ask(f"Allow {call.name}{f' {shorten(subject, 500)}' if subject else ''}? {reason}", by_default)
+        subject = call.arguments.get("url") if access.hosts else subject
+        return Ask(f"Allow {call.name}{f' {subject}' if subject else ''}? {reason}", by_default)
 
     def _shown(self, file: Touched) -> str:
         """The real target, never a link's harmless name."""

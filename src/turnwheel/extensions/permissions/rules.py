@@ -16,6 +16,7 @@ from turnwheel.workspace.scripts import Script, Word
 
 WRITERS = ("write_file", "edit_file")
 _RUNNER = "exec_command"
+_ONLY_MENTION = {"echo", "printf", "ls", "test", "["}
 
 
 class Touched(NamedTuple):
@@ -37,7 +38,8 @@ def touched_by(call: Call, script: Script | None) -> Iterator[Touched]:
         return
     moves = [part.words[-1].text for part in script.parts if part.words[0].text in ("cd", "pushd")]
     folders = [access.cwd, *(access.cwd / os.path.expanduser(move) for move in moves[:8])]
-    named = [word for part in script.parts for word in part.words[1:] if word.known and len(word.text) < 256]
+    readers = [part for part in script.parts if part.words[0].text not in _ONLY_MENTION]
+    named = [word for part in readers for word in part.words[1:] if word.known and len(word.text) < 256]
     for words, writes in ((script.writes, True), ((*script.reads, *named[:200]), False)):
         for path in (folder / os.path.expanduser(word.text) for word in words for folder in folders):
             if writes or os.path.lexists(path):
@@ -94,6 +96,8 @@ class Rules:
             own = [call.name] if script is None else []
             if rule := self.on_path([*own, "read_file", *WRITERS * file.writes], *file.spellings):
                 return rule
+        if call.name == "grep" and (rule := next((each for each in self._rules if each.text == "read_file"), None)):
+            return rule
         return self.whole_tool(call) or self.on_subject(call) or self._catching_command(call, script, "yes")
 
     def perhaps_catching(self, call: Call, script: Script | None) -> Rule | None:

@@ -71,7 +71,8 @@ def report(backend: Backend | None, *, network: bool) -> dict[str, list[str]]:
         "writes only to the workspace, its repository and a private temporary folder": True,
         "no truncating of files elsewhere": wrapped or backend.version >= 3,
         "no changes to the mode, owner or times of files elsewhere": wrapped,
-        "read_only paths inside the workspace, and denied reads": wrapped,
+        "read_only paths inside the workspace, and denied reads, as they are when a command starts": wrapped,
+        "the same for a file that appears or is replaced later, or for its copies in git's history": False,
         "git's hooks and config, and the agent's configuration and store": wrapped,
         "no TCP to other machines or to this one's services": not network
         and (wrapped or shared or backend.version >= 4),

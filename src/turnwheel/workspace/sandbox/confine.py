@@ -22,7 +22,7 @@ from turnwheel.workspace.sandbox.backends import (
 )
 
 _CACHES = (".cache", ".npm", ".cargo", ".m2", ".gradle", "go/pkg")
-_DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/tty", "/dev/ptmx", "/dev/shm")
+_DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/tty", "/dev/ptmx", "/dev/pts", "/dev/shm")
 
 
 @dataclass(slots=True)
@@ -36,7 +36,11 @@ class _Cell:
 class Sandbox:
     """Its methods block, so call them from a thread."""
 
-    def __init__(self, backend: Backend, root: Path, bounds: Bounds, *, network: bool) -> None:
+    def __init__(
+        self, backend: Backend, root: Path, bounds: Bounds, *, network: bool, only_bounds: bool = False
+    ) -> None:
+        self.only_bounds = only_bounds
+        """For full mode: nothing is confined but read-only paths and denied reads."""
         self.backend = backend
         self.network = network
         self._root = root
@@ -63,6 +67,26 @@ class Sandbox:
 
     def wrap(self, session_id: str, argv: list[str], cwd: Path) -> tuple[list[str], dict[str, str]]:
         """The command to run in its place, and the variables to add."""
+        if self.only_bounds:
+            guards = mounts.guards([self._root], self._bounds, (), ())
+            outside = (
+                str(path)
+                for each in self._bounds.read_only
+                for path in each.existing()
+                if not path.is_relative_to(self._root)
+            )
+            guards += [flag for path in outside for flag in ("--ro-bind", path, path)]
+            return [
+                self.backend.program,
+                "--dev-bind",
+                "/",
+                "/",
+                "--cap-drop",
+                "CAP_SYS_ADMIN",
+                *guards,
+                "--",
+                *argv,
+            ], {}
         with self._lock:
             cell = self._cells.get(session_id) or self._cells.setdefault(
                 session_id, _Cell(Path(tempfile.mkdtemp(prefix="turnwheel-")))
@@ -95,8 +119,13 @@ class Sandbox:
             with contextlib.suppress(OSError):
                 (folder / "hooks").mkdir(exist_ok=True)
         controls = [*mounts.usual_controls(self._root, git), *self._bounds.controls]
-        self._absent = {path for path in controls if not os.path.lexists(path)}
+        files = [each.base for each in self._bounds.read_only if each.is_plain and each.base.suffix]
+        self._absent = {path for path in (*controls, *files) if not os.path.lexists(path) and path.name != ".mcp.json"}
         return controls
+
+    def leave_files_to_user(self) -> None:
+        """Between calls, a new file of the project's is more likely the user's than a lingering command's."""
+        self._absent = {path for path in self._absent if ".git" in path.parts}
 
     def set_aside_new_controls(self) -> list[Path]:
         """Only what exists can be mounted read-only, so a control file that a command has made is renamed instead."""
@@ -115,7 +144,7 @@ class Sandbox:
         for path in (
             each.base for each in self._bounds.read_only if each.is_plain and each.base.is_relative_to(self._root)
         ):
-            if missing := [each for each in (path, *path.parents) if not os.path.lexists(each)]:
+            if not path.suffix and (missing := [each for each in (path, *path.parents) if not os.path.lexists(each)]):
                 path.mkdir(parents=True)
                 self._placeholders += missing
 
@@ -145,4 +174,5 @@ class Sandbox:
 
 def _temp_variables(temp: str, *, own_caches: bool) -> dict[str, str]:
     variables = {"TMPDIR": temp, "npm_config_cache": f"{temp}/cache/npm"}
+    variables |= {name: f"{temp}/cache/{name}" for name in ("PIP_CACHE_DIR", "UV_CACHE_DIR") if name in os.environ}
     return variables | ({"XDG_CACHE_HOME": f"{temp}/cache"} if own_caches or "XDG_CACHE_HOME" in os.environ else {})

@@ -1,6 +1,8 @@
 """The file system that a command sees under bubblewrap."""
 
+import contextlib
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -23,12 +25,20 @@ def git_folders(root: Path) -> list[Path]:
     return [own] if "modules" in own.parts else []
 
 
+def hooks_folders(root: Path) -> Iterator[Path]:
+    """Where `core.hooksPath` has moved the repository's hooks."""
+    with contextlib.suppress(OSError):
+        for named in re.findall(r"(?im)^\s*hookspath\s*=\s*(.+)$", (root / ".git/config").read_text(errors="replace")):
+            if (folder := root / os.path.expanduser(named.strip().strip('"'))) != root:
+                yield folder
+
+
 def usual_controls(root: Path, git: Sequence[Path]) -> Iterator[Path]:
     """Files that would let a command run something later, outside the sandbox. Not all of them exist."""
     yield from (root / name for name in OWN_CONFIGURATION if "*" not in name)
     yield from root.glob(".claude/settings*.json")
     yield from [root / ".git"] * (root / ".git").is_file()
-    for folder in git:
+    for folder in (*git, *(nested for depth in ("*", "*/*") for nested in root.glob(f"{depth}/.git/"))):
         modules = (head.parent for depth in ("*", "*/*", "*/*/*") for head in folder.glob(f"modules/{depth}/HEAD"))
         for each in (folder, *folder.glob("worktrees/*"), *(module for module in modules if module.name != "logs")):
             yield from (each / name for name in GIT_CONTROLS)
@@ -45,6 +55,12 @@ def mounts(
         flags += ["--overlay-src", cache, "--tmp-overlay", cache]
     for path in map(str, writable):
         flags += ["--bind", path, path]
+    return [*flags, *guards(writable, bounds, controls, bounds.private)]
+
+
+def guards(writable: Sequence[Path], bounds: Bounds, controls: Sequence[Path], private: Sequence[Path]) -> list[str]:
+    """A hidden folder cannot be entered. Were it merely empty, git would commit the removal of all that is in it."""
+    flags: list[str] = []
 
     def visible(paths: Sequence[Path]) -> list[Path]:
         return sorted({real for path in paths if (real := Path(os.path.realpath(path))).exists()})
@@ -56,8 +72,12 @@ def mounts(
     read_only = [
         each for each in (*read_only, *writable) if in_writable(each) and any(map(each.is_relative_to, read_only))
     ]
-    hidden = visible([*bounds.private, *(path for pattern in bounds.unreadable for path in pattern.existing())])
-    hidden = [path for path in hidden if in_writable(path) or not any(map(path.is_relative_to, _MASKED))]
+    hidden = visible([*private, *(path for pattern in bounds.unreadable for path in pattern.existing())])
+    hidden = [
+        path
+        for path in hidden
+        if in_writable(path) or path.is_relative_to(Path.home()) or not any(map(path.is_relative_to, _MASKED))
+    ]
     # A mount point cannot be renamed. Without this, a command could move a parent away and put its own in its place.
     for parent in sorted(
         {parent for path in (*read_only, *hidden) for parent in path.parents if in_writable(parent)} - {*writable}
@@ -67,14 +87,16 @@ def mounts(
         flags += ["--ro-bind", path, path]
     for each in (path for path in hidden if not set(path.parents) & set(hidden)):
         flags += (
-            ["--tmpfs", str(each), "--remount-ro", str(each)] if each.is_dir() else ["--ro-bind", os.devnull, str(each)]
+            ["--perms", "0", "--tmpfs", str(each), "--remount-ro", str(each)]
+            if each.is_dir()
+            else ["--ro-bind", os.devnull, str(each)]
         )
     return flags
 
 
 def _programs_in_masked_folders() -> Iterator[str]:
-    """An environment that lives under /tmp must not vanish with the rest of it."""
-    for folder in map(Path, os.environ.get("PATH", "").split(os.pathsep)):
+    """A home or an environment that lives under /tmp must not vanish with the rest of it."""
+    for folder in (Path.home(), *map(Path, os.environ.get("PATH", "").split(os.pathsep))):
         prefix = folder.parent if folder.name == "bin" and folder.parent not in _MASKED else folder
         if prefix not in _MASKED and any(map(prefix.is_relative_to, _MASKED)):
             yield str(prefix)

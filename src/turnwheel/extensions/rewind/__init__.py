@@ -1,0 +1,1 @@
+"""Taking the conversation and the workspace's files back together."""

@@ -1,0 +1,114 @@
+"""A rewind: of the files first, then of the conversation."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from turnwheel.core import events as e
+from turnwheel.core.control import Control
+from turnwheel.core.errors import UsageError
+from turnwheel.core.log import Log
+from turnwheel.core.state import State
+from turnwheel.extensions.rewind.plan import brackets_in, plan
+from turnwheel.extensions.rewind.snapshotting import TOPIC, records_of
+from turnwheel.workspace.snapshots import SnapshotError, Snapshots
+
+
+@dataclass(slots=True)
+class Rewind:
+    """What a rewind does, or would do, to each file."""
+
+    turns: int
+    """How many turns the conversation has afterwards."""
+    restored: list[str] = field(default_factory=list)
+    removed: list[str] = field(default_factory=list)
+    kept: list[str] = field(default_factory=list)
+    """Edited by someone else since the agent changed them."""
+    problems: list[str] = field(default_factory=list)
+    uncovered: list[str] = field(default_factory=list)
+    """Changed by the agent, but ignored or too large to have been kept."""
+
+
+async def rewind(
+    control: Control, snapshots_of: Callable[[Path], Snapshots], to_turn: int | None, *, force: bool, dry_run: bool
+) -> Rewind:
+    """Return to just before a turn, counted from 1; or with no turn, to just before the latest rewind."""
+    log = control.log
+    async with control.exclusive():
+        entries = await log.store.read(log.id)
+        before_seq, files_from = _target(log.state, entries, to_turn)
+        report = Rewind(len(_turn_starts(log.state, before_seq)))
+        undone = [entry for entry in entries if entry.seq >= files_from]
+        if not dry_run:
+            await control.close_unfinished("rewound")
+        began = log.state.seq + 1
+        if "unavailable" in log.state.records.get(TOPIC, {}):
+            report.problems.append(f"Some turns have no snapshot, because {log.state.records[TOPIC]['unavailable']}.")
+        for root in dict.fromkeys(before.root for before, _ in brackets_in(undone)):
+            try:
+                await _rewind_files(log, snapshots_of(Path(root)), undone, report, force=force, dry_run=dry_run)
+            except SnapshotError as error:
+                report.problems.append(f"The files in {root} cannot be rewound, because {error}.")
+        if not dry_run:
+            await log.append(*_records_as_of(entries, files_from), e.Rewound(before_seq, began))
+        return report
+
+
+def _turn_starts(state: State, before_seq: int | None = None) -> list[int]:
+    starts = []
+    turn = state.latest_turn if before_seq is None else state.checkpoints[before_seq].previous_turn
+    while turn:
+        starts.append(turn.seq)
+        turn = turn.previous_turn
+    return starts[::-1]
+
+
+def _target(state: State, entries: Sequence[e.Entry], to_turn: int | None) -> tuple[int, int]:
+    """The checkpoint to return to, and the first entry to be taken back."""
+    if to_turn is None:
+        latest = next(
+            (each for each in reversed(entries) if each.seq in state.checkpoints and each.type == "rewound"), None
+        )
+        if not isinstance(latest, e.Rewound):
+            raise UsageError("The session has not been rewound, so there is nothing to undo.")
+        return latest.seq, latest.began_seq
+    starts = _turn_starts(state)
+    if not 1 <= to_turn <= len(starts):
+        raise UsageError(f"There is no turn {to_turn}: the session has {len(starts)}, counted from 1.")
+    return starts[to_turn - 1], starts[to_turn - 1]
+
+
+async def _rewind_files(
+    log: Log, snapshots: Snapshots, undone: Sequence[e.Entry], report: Rewind, *, force: bool, dry_run: bool
+) -> None:
+    brackets = [bracket for bracket in brackets_in(undone) if bracket[0].root == str(snapshots.root)]
+    now = await asyncio.to_thread(snapshots.take, log.id if brackets[-1][1] is None else None)
+    written = [path for entry in undone if isinstance(entry, e.ToolFinished) for path in entry.files_changed]
+    wanted, edited, uncovered, folders = await asyncio.to_thread(plan, snapshots, brackets, now, written)
+    changes = {path: version for path, version in sorted(wanted.items()) if force or path not in edited}
+    report.kept += sorted(wanted.keys() - changes.keys())
+    report.uncovered += sorted(uncovered)
+    if changes and not dry_run:
+        await log.append(*records_of("before", now))  # which is what lets this be undone
+    for path, version in sorted(changes.items(), key=lambda change: change[1] is not None):  # removals make room
+        try:
+            if not dry_run:
+                await asyncio.to_thread(snapshots.restore, path, version, folders)
+            (report.removed if version is None else report.restored).append(path)
+        except SnapshotError as error:
+            report.problems.append(f"{path} cannot be restored: {error}.")
+    if changes and not dry_run:
+        await log.append(*records_of("after", replace(await asyncio.to_thread(snapshots.take), only=list(changes))))
+
+
+def _records_as_of(entries: Sequence[e.Entry], seq: int) -> list[e.Record]:
+    """Entries that put each record which follows the conversation back as it was."""
+    earlier: dict[tuple[str, str], object] = {}
+    changed: dict[tuple[str, str], object] = {}
+    for entry in entries:
+        if isinstance(entry, e.Record) and entry.rewinds:
+            (earlier if entry.seq < seq else changed)[entry.topic, entry.key] = entry.value
+    return [e.Record(topic, key, earlier.get((topic, key)), rewinds=True) for topic, key in changed]

@@ -1,0 +1,84 @@
+"""Snapshots before and after each turn that may write. The pair tells the agent's changes from the user's."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+
+import msgspec
+
+from turnwheel.core import events as e
+from turnwheel.core.context import TurnContext
+from turnwheel.core.ending import Ending
+from turnwheel.core.extension import Call, Extension
+from turnwheel.core.threads import start_thread
+from turnwheel.core.tool import READING_EFFECTS, Output
+from turnwheel.workspace.snapshots import PULSE_SECONDS, Snapshot, SnapshotError, Snapshots
+
+TOPIC = "snapshot"  # its keys are "before", "after" and "unavailable"
+
+
+@dataclass(slots=True)
+class _Bracket:
+    opening: asyncio.Lock = field(default_factory=asyncio.Lock)
+    tried: bool = False
+    pulse: asyncio.Task[None] | None = None
+    only_files: bool = True
+    """No call has done more than write the file that it names."""
+
+
+class Snapshotting(Extension):
+    """A turn that only reads costs nothing."""
+
+    def __init__(self, snapshots: Snapshots) -> None:
+        self._snapshots = snapshots
+
+    async def around_turn(self, turn: TurnContext, proceed: Callable[[], Awaitable[Ending]]) -> Ending:
+        if "before" in turn.records(TOPIC):  # a crash left the last bracket open
+            await self._take(turn, "after", crashed=True)
+        bracket = turn.scratch[self] = _Bracket()
+        try:
+            return await proceed()
+        finally:
+            if bracket.pulse:
+                bracket.pulse.cancel()
+                if not turn.closed:
+                    await self._take(
+                        turn, "after", only=list(turn.progress.files_changed) if bracket.only_files else None
+                    )
+
+    async def around_call(self, turn: TurnContext, call: Call, proceed: Callable[[], Awaitable[Output]]) -> Output:
+        writes = call.effects is None or not call.effects <= READING_EFFECTS
+        if writes or turn.records("commands"):  # a command of an earlier turn may write during this one
+            bracket: _Bracket = turn.scratch[self]
+            bracket.only_files &= call.access.path is not None and not turn.records("commands")
+            async with bracket.opening:
+                if not bracket.tried and await self._take(turn, "before"):
+                    bracket.pulse = asyncio.create_task(self._pulse(turn.session_id))
+                bracket.tried = True
+        return await proceed()
+
+    async def _pulse(self, session_id: str) -> None:
+        while True:
+            self._snapshots.pulse(session_id)
+            await asyncio.sleep(PULSE_SECONDS)
+
+    async def _take(
+        self, turn: TurnContext, when: str, *, crashed: bool = False, only: list[str] | None = None
+    ) -> bool:
+        try:
+            snapshot = await start_thread(lambda: self._snapshots.take(turn.session_id if crashed else None))
+        except SnapshotError as error:
+            if "unavailable" not in turn.records(TOPIC):
+                await turn.record(TOPIC, "unavailable", str(error))
+                await turn.notice(f"Rewind will not cover the workspace's files, because {error}.", "no_snapshot")
+            return False
+        if snapshot.partial:
+            await turn.notice_once(
+                "The workspace has grown too large for rewind to cover its new folders.", "no_snapshot"
+            )
+        await turn.append(*records_of(when, msgspec.structs.replace(snapshot, only=only)))
+        return True
+
+
+def records_of(when: str, snapshot: Snapshot) -> list[e.Record]:
+    return [e.Record(TOPIC, when, msgspec.to_builtins(snapshot)), *[e.Record(TOPIC, "before")] * (when == "after")]

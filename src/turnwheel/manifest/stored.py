@@ -1,0 +1,49 @@
+"""Settings as a session keeps them, which is without any key that was written out in them."""
+
+import json
+from collections.abc import Sequence
+from urllib.parse import parse_qsl, urlsplit
+
+from turnwheel.core.errors import UsageError
+from turnwheel.core.secrets import REDACTED
+from turnwheel.manifest.schema import Table
+from turnwheel.models.keys import is_secret_name
+
+
+def without_keys(table: Table) -> Table:
+    copy: Table = json.loads(json.dumps(table, default=str))
+    for model in _models(copy):
+        model.update(_redacted(model))
+    return copy
+
+
+def recovered(table: Table, files: Sequence[Table]) -> Table:
+    """Take the keys again from a file that has the same address. Going on without one could send another instead."""
+    for model in _models(table):
+        for current in (each for file in files for each in _models(file)):
+            if _redacted(current).get("base_url") == model.get("base_url"):
+                headers = model.get("headers", {})
+                headers.update(
+                    {name: value for name, value in current.get("headers", {}).items() if headers.get(name) == REDACTED}
+                )
+                model.update({"base_url": current["base_url"]} if "base_url" in current else {})
+        if missing := next((key for key in ("base_url", "headers") if REDACTED in str(model.get(key))), None):
+            raise UsageError(
+                f"The model's `{missing}` held a key, which the session does not keep. Give it again by flag."
+            )
+    return table
+
+
+def _models(table: Table) -> list[Table]:
+    return [model for model in (table.get("model"), *table.get("alternates", {}).values()) if model]
+
+
+def _redacted(model: Table) -> Table:
+    changes: Table = {}
+    if url := model.get("base_url"):
+        query = "&".join(f"{name}={REDACTED}" for name, _ in parse_qsl(urlsplit(url).query) if is_secret_name(name))
+        changes["base_url"] = f"{url.partition('?')[0]}?{query}" if query else url
+    if headers := model.get("headers"):
+        secret = [name for name, value in headers.items() if is_secret_name(name) and "${" not in value]
+        changes["headers"] = headers | dict.fromkeys(secret, REDACTED)
+    return changes
