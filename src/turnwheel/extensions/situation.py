@@ -47,7 +47,7 @@ class Situation(Extension):
             yield f"These cannot be written: {', '.join(pattern.text.removeprefix('./') for pattern in read_only)}."
         if self._sandbox and not self._sandbox.only_bounds and self._runs_commands(turn):
             network = "the network" if self._sandbox.network else "no network but their own loopback"
-            yield f"Commands are sandboxed: they can write only to the workspace and $TMPDIR, and have {network}."
+            yield f"Commands can write only to the workspace and $TMPDIR, and have {network}."
         if "web_fetch" in turn.tools and (self._hosts or self._mode != "full"):
             yield f"web_fetch needs approval{' except for ' + ', '.join(self._hosts) if self._hosts else ''}."
         limits = turn.limits
@@ -57,7 +57,8 @@ class Situation(Extension):
             "tokens": limits.tokens,
             "US dollars": limits.usd,
         }
-        yield f"A turn may use {', '.join(f'{value:,} {unit}' for unit, value in amounts.items() if value is not None)}."
+        allowed = ", ".join(f"{value:,} {unit}" for unit, value in amounts.items() if value is not None)
+        yield f"A turn may use {allowed}."
 
     def _runs_commands(self, turn: TurnContext) -> bool:
         return "exec_command" in turn.tools and self._mode != "read-only"

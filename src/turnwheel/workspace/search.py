@@ -6,9 +6,11 @@ ripgrep, when it is there, only picks the files. Their lines are always matched 
 import asyncio
 import contextlib
 import heapq
+import itertools
 import os
 import re
 import shutil
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -114,12 +116,21 @@ async def _candidates(folder: Path, glob: str | None, content: str | None) -> li
         wanted = re.compile(glob_regex(glob if "/" in glob or glob == "**" else f"**/{glob}"))
     except ValueError as error:
         raise ToolError(f"{error}.") from error
-    names = await _ripgrep(folder, glob.rpartition("/")[2], content)
+    *folders, name_glob = glob.split("/")
+    fixed = list(itertools.takewhile(re.compile(r"\.?\w[\w.-]*").fullmatch, folders))
+    start = folder.joinpath(*fixed)
+    if start.resolve() != start or not start.is_dir():
+        return []
+    type_glob = name_glob if re.fullmatch(r"[\w.-]*\*?([\w.-]|\{[\w.-]+(,[\w.-]+)*\})+\*?", name_glob) else None
+    names = await _ripgrep(start, type_glob, content)
+    at_any_depth = folders[len(fixed) :] == ["**"] or not folders
+    is_exact = at_any_depth and (name_glob in ("*", "**") or (names is not None and type_glob))
     if names is None:
-        names = await asyncio.to_thread(_walked, folder)
-    if re.fullmatch(r"(\*\*/)?\*\*?", glob):
-        return names
-    return list(filter(wanted.fullmatch, names))
+        names = await asyncio.to_thread(_walked, start)
+    if fixed:
+        prefix = "/".join(fixed)
+        names = [f"{prefix}/{name}" for name in names]
+    return names if is_exact else list(filter(wanted.fullmatch, names))
 
 
 def _walked(folder: Path) -> list[str]:
@@ -131,7 +142,7 @@ def _walked(folder: Path) -> list[str]:
     ]
 
 
-async def _ripgrep(folder: Path, name_glob: str, content: str | None) -> list[str] | None:
+async def _ripgrep(folder: Path, name_glob: str | None, content: str | None) -> list[str] | None:
     """None if ripgrep is missing, or cannot do this search."""
     if not (program := shutil.which("rg")) or (content and _DIALECT.search(content)):
         return None
@@ -141,11 +152,7 @@ async def _ripgrep(folder: Path, name_glob: str, content: str | None) -> list[st
         "--glob=!.git",
         *(() if in_repository else ("--no-require-git",)),
         # A type, unlike --glob, does not override .gitignore.
-        *(
-            (f"--type-add=wanted:{name_glob}", "--type=wanted")
-            if re.fullmatch(r"[\w.-]*\*?[\w.-]+\*?", name_glob)
-            else ()
-        ),
+        *((f"--type-add=wanted:{name_glob}", "--type=wanted") if name_glob else ()),
         *(
             ("--files",)
             if content is None
@@ -158,20 +165,21 @@ async def _ripgrep(folder: Path, name_glob: str, content: str | None) -> list[st
             )
         ),
     ]
-    pipes = {
-        "stdin": asyncio.subprocess.DEVNULL,
-        "stdout": asyncio.subprocess.PIPE,
-        "stderr": asyncio.subprocess.DEVNULL,
-    }
-    try:
-        process = await asyncio.create_subprocess_exec(program, *arguments, cwd=folder, env={}, limit=2**24, **pipes)  # type: ignore[arg-type]
-    except (OSError, ValueError):
-        return None
-    try:
-        output, _ = await process.communicate()
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            process.kill()
+    with tempfile.TemporaryFile() as listed:  # reading a pipe meanwhile would take a core from ripgrep
+        try:
+            nothing = asyncio.subprocess.DEVNULL
+            process = await asyncio.create_subprocess_exec(
+                program, *arguments, cwd=folder, env={}, stdin=nothing, stdout=listed, stderr=nothing
+            )
+        except (OSError, ValueError):
+            return None
+        try:
+            await process.wait()
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                process.kill()
+        listed.seek(0)
+        output = listed.read()
     if process.returncode not in (0, 1) and not output:
         return None
     return os.fsdecode(output).split("\0")[:-1]
