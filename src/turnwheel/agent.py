@@ -25,8 +25,13 @@ from turnwheel.core.threads import on_loop
 from turnwheel.core.tool import Tool
 from turnwheel.core.turn import Turn
 from turnwheel.extensions.budget import Budget
+from turnwheel.extensions.context.compaction import Compaction
+from turnwheel.extensions.context.seeding import Seeding
+from turnwheel.extensions.context.settings import Context
 from turnwheel.extensions.deadline import Deadline
 from turnwheel.extensions.leases import Leases
+from turnwheel.extensions.mcp.settings import McpServer
+from turnwheel.extensions.packs.pack import Packs
 from turnwheel.extensions.permissions.policy import Policy
 from turnwheel.extensions.permissions.settings import Mode, Permissions
 from turnwheel.extensions.prompt_watch import PromptWatch
@@ -44,6 +49,7 @@ if TYPE_CHECKING:
     from turnwheel.extensions.hooks.settings import GivenHooks
     from turnwheel.extensions.rewind.operation import Rewind
     from turnwheel.tools.launching import ShellSettings
+    from turnwheel.tools.memory import Memories
     from turnwheel.workspace.sandbox.confine import Sandbox
 
 S = TypeVar("S", bound=Settings)
@@ -81,6 +87,9 @@ class Agent:
         on_question: OnQuestion | None = None,
         output: Any = None,
         hooks: "GivenHooks | None" = None,
+        context: Context | Mapping[str, Any] | None = None,
+        mcp: Mapping[str, McpServer | Mapping[str, Any]] | None = None,
+        packs: Packs | Mapping[str, Any] | None = None,
         private_paths: Iterable[str | os.PathLike[str]] = (),
         control_files: Iterable[str | os.PathLike[str]] = (),
     ) -> None:
@@ -98,10 +107,17 @@ class Agent:
         models = _models(model, alternates or {})
         given = [each for each in (model, *(alternates or {}).values()) if isinstance(each, Model)]
         private = [*map(Path, private_paths), *(Path(each.api_key_file) for each in given if each.api_key_file)]
-        folder, builtins = self._builtins(root, builtin_tools, shell, hooks, private, control_files, is_small=is_small)
+        context, packs = _settings(Context, context), _settings(Packs, packs)
+        controls = [*map(Path, control_files), *(packs.paths(root) if root else ())]
+        folder, builtins = self._builtins(
+            root, builtin_tools, shell, hooks, packs, private, controls, is_small=is_small
+        )
         seams = [
             *([Deadline(self.limits.seconds)] if self.limits.seconds else []),
             *builtins,
+            *_mcp(mcp or {}, root, context),
+            Seeding(context),
+            compaction := Compaction(context),
             *_checked_extensions(extensions),
             *([structured] if structured else []),
             *self._hooks(hooks, root),
@@ -126,6 +142,7 @@ class Agent:
             fence=self.permissions.fence,
             fence_tools=self.permissions.fence and not is_small,
             load_output=structured.shape.load if structured else None,
+            compact=compaction.compact,
         )
         for client in (models.default, *(models.get(name) for each in models.all() for name in each.fallback)):
             self.definition.check_priced(client)
@@ -137,19 +154,22 @@ class Agent:
         names: Collection[str] | None,
         shell: Any,
         hooks: "GivenHooks | None",
+        packs: Packs,
         private: list[Path],
-        control_files: Iterable[str | os.PathLike[str]],
+        control_files: list[Path],
         *,
         is_small: bool,
     ) -> tuple[Folder | None, Sequence[Extension]]:
         self.sandbox: Sandbox | None = None
-        if root is None and not names:
+        if root is None and not (names or packs.use or packs.sources):
             return None, []
         from turnwheel import defaults
         from turnwheel.extensions.hooks.settings import hooks_by_event
         from turnwheel.tools.launching import ShellSettings
 
-        offered = defaults.offered_tools(names, is_small=is_small, has_workspace=root is not None)
+        offered = defaults.offered_tools(
+            names if root else names or (), is_small=is_small, has_workspace=root is not None
+        )
         folder = None
         if root:
             scripts = (
@@ -158,13 +178,13 @@ class Agent:
                 for hook in listed
                 for file in hook.scripts(root)
             )
-            controls = [*map(Path, control_files), *scripts]
-            folder = defaults.open_folder(root, self.permissions, self.store, private, controls)
+            folder = defaults.open_folder(root, self.permissions, self.store, private, [*control_files, *scripts])
             self.sandbox = defaults.open_sandbox(folder, self.permissions) if "exec_command" in offered else None
         settings = _settings(ShellSettings, shell)
-        return folder, defaults.builtin_extensions(
+        builtins = defaults.builtin_extensions(
             folder, self.sandbox, offered, self.permissions, settings, self.limits, self.store, is_small=is_small
         )
+        return folder, [*builtins, *defaults.project_extensions(folder, offered, packs, is_small=is_small)]
 
     def _hooks(self, hooks: "GivenHooks | None", root: Path | None) -> list[Extension]:
         if not hooks:
@@ -220,6 +240,12 @@ class Agent:
 
         await delete_session(self.store, session_id, owner)
 
+    def memory(self, *, owner: str | None = None) -> "Memories":
+        """The notes and standing instructions of this agent's project, for one owner."""
+        from turnwheel.tools.memory import Memories
+
+        return Memories(self.store, self.definition.workspace.root if self.definition.workspace else None, owner)
+
     async def rewind(
         self, session: Session, to_turn: int | None, *, force: bool = False, dry_run: bool = False
     ) -> "Rewind":
@@ -271,6 +297,16 @@ def _settings(kind: type[S], given: S | Mapping[str, Any] | None) -> S:
         return msgspec.convert(given or {}, kind)
     except msgspec.ValidationError as error:
         raise UsageError(f"These are not valid {kind.__name__}: {error}") from error
+
+
+def _mcp(servers: Mapping[str, Any], root: Path | None, context: Context) -> list[Extension]:
+    if not servers:
+        return []
+    from turnwheel.extensions.mcp.extension import Mcp
+
+    checked = {name: _settings(McpServer, server) for name, server in servers.items()}
+    each_step = context.refresh_tools == "step"
+    return [Mcp(checked, root or Path.cwd(), each_step=each_step, search_over=context.search_tools_over)]
 
 
 def _models(default: Model | ModelClient, alternates: Mapping[str, AnyModel]) -> Models:

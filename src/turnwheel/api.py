@@ -22,7 +22,10 @@ from turnwheel.core.settings import Limits
 from turnwheel.core.store import SessionInfo, Store
 from turnwheel.core.tool import Access, Effect, Output, Tool
 from turnwheel.core.turn import Turn
+from turnwheel.extensions.context.settings import Context
 from turnwheel.extensions.hooks.settings import Hook
+from turnwheel.extensions.mcp.settings import McpServer
+from turnwheel.extensions.packs.pack import Packs
 from turnwheel.extensions.permissions.settings import Permissions
 from turnwheel.models.config import Model
 from turnwheel.tools.function import tool
@@ -35,6 +38,7 @@ __all__ = [
     "Answer",
     "Ask",
     "Call",
+    "Context",
     "Deny",
     "Effect",
     "EndTurn",
@@ -44,10 +48,12 @@ __all__ = [
     "Hook",
     "Image",
     "Limits",
+    "McpServer",
     "Model",
     "ModelClient",
     "ModelError",
     "Output",
+    "Packs",
     "Permissions",
     "Price",
     "Question",

@@ -3,7 +3,7 @@
 import difflib
 import tempfile
 import weakref
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from shutil import rmtree
 
@@ -11,8 +11,11 @@ from turnwheel.core.errors import UsageError
 from turnwheel.core.extension import Extension
 from turnwheel.core.settings import Limits
 from turnwheel.core.store import Store
+from turnwheel.extensions.packs.extension import PackShelf
+from turnwheel.extensions.packs.pack import Packs
 from turnwheel.extensions.permissions.rules import WRITERS
 from turnwheel.extensions.permissions.settings import Permissions
+from turnwheel.extensions.project import Project
 from turnwheel.extensions.rewind.snapshotting import Snapshotting
 from turnwheel.extensions.situation import Situation
 from turnwheel.extensions.workspace_size import WorkspaceSize
@@ -20,7 +23,9 @@ from turnwheel.tools import small
 from turnwheel.tools.conversation import Conversation
 from turnwheel.tools.files import Files
 from turnwheel.tools.launching import ShellSettings
+from turnwheel.tools.memory import Memory
 from turnwheel.tools.shell import Shell
+from turnwheel.tools.skills import Skills
 from turnwheel.tools.web import Web
 from turnwheel.workspace.folder import Folder
 from turnwheel.workspace.paths import Bounds, PathPattern
@@ -29,7 +34,7 @@ from turnwheel.workspace.sandbox.confine import Sandbox
 from turnwheel.workspace.sandbox.mounts import hooks_folders
 from turnwheel.workspace.snapshots import Snapshots
 
-BUILTIN_TOOLS = (*Files.names, *Shell.names, *Web.names, *Conversation.names)
+BUILTIN_TOOLS = (*Files.names, *Shell.names, *Web.names, *Conversation.names, *Memory.names, "skill")
 _ONLY_IF_NAMED = {"switch_model"}
 _STORE_SUFFIXES = ("", "-wal", "-shm", "-owners", "-snapshots")
 _temporary_homes: weakref.WeakKeyDictionary[Store, Path] = weakref.WeakKeyDictionary()
@@ -109,6 +114,22 @@ def builtin_extensions(
         Snapshotting(snapshots_of(store, folder.root)),
         *toolsets,
     ]
+
+
+def project_extensions(
+    folder: Folder | None, offered: Collection[str], packs: Packs, *, is_small: bool
+) -> Iterator[Extension]:
+    """What the user and the project bring: instructions, memory, packs and skills."""
+    root = folder.root if folder else None
+    if folder and not is_small:
+        yield Project(folder)
+    if set(offered) & set(Memory.names):
+        yield Memory(root, offered)
+    shelf = PackShelf(packs, root or Path.cwd()) if packs.use or packs.sources else None
+    if shelf:
+        yield shelf
+    if shelf or "skill" in offered:
+        yield Skills(folder if "skill" in offered else None, shelf.skill_folders if shelf else lambda turn: ())
 
 
 def snapshots_of(store: Store, root: Path) -> Snapshots:

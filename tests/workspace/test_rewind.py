@@ -105,7 +105,8 @@ async def test_an_ignored_file_is_never_touched_even_if_the_agent_unignored_it(s
 
 
 async def test_a_turn_that_only_reads_takes_no_snapshot(session):
-    assert of_type(await session.turn(call("glob", pattern="*")), "record") == []
+    records = of_type(await session.turn(call("glob", pattern="*")), "record")
+    assert [record.topic for record in records] == ["opening"]
 
 
 async def test_a_workspace_too_large_gets_one_notice(session, work, monkeypatch):

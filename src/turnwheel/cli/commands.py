@@ -22,7 +22,7 @@ _SETTINGS = (
     click.option("--json-schema", type=_FILE, help="The answer must be JSON that fits this schema."),
     click.option("--agent", type=_FILE, help="A manifest, above the workspace's own."),
     click.option("--set", "sets", multiple=True, metavar="KEY=VALUE", help="Any manifest key, with a TOML value."),
-    click.option("--trust", is_flag=True, help="Trust the workspace's turnwheel.toml for this run."),
+    click.option("--trust", is_flag=True, help="Trust the workspace's own settings for this run."),
     click.option("--output-format", type=click.Choice(["text", "json", "stream-json"]), default="text"),
     click.option(
         "--input-format",
@@ -68,6 +68,7 @@ def run(prompt: str | None, prompt_flag: str | None, **flags: Any) -> int:
 
 @click.command()
 @_session_id
+@click.option("--compact", is_flag=True, help="Compact the history before the next request.")
 @_with_settings
 def resume(session_id: str, **flags: Any) -> int:
     """Finish an interrupted, suspended, failed or answered turn, with the session's stored settings."""
@@ -126,6 +127,34 @@ def sessions(*, as_json: bool) -> int:
     from turnwheel.cli import stored
 
     return _wait(stored.list_sessions(as_json=as_json))
+
+
+@click.command()
+@_session_id
+def show(session_id: str) -> int:
+    """Print what was said and done in a session, with the summary of each compaction."""
+    from turnwheel.cli import stored
+
+    return _wait(stored.show_session(session_id))
+
+
+@click.command()
+@_session_id
+def compact(session_id: str) -> int:
+    """Replace the older part of a session's history with a summary. The log keeps everything."""
+    from turnwheel.cli import turns
+
+    return _wait(turns.compact(session_id))
+
+
+@click.command()
+@click.option("--forget", multiple=True, metavar="NOTE_ID", help="Delete this note. Repeatable.")
+@click.option("--clear-instructions", is_flag=True, help="Delete the standing instructions.")
+def memory(forget: tuple[str, ...], *, clear_instructions: bool) -> int:
+    """List the notes and standing instructions that are kept for this project."""
+    from turnwheel.cli import stored
+
+    return _wait(stored.memory(forget, clear_instructions=clear_instructions))
 
 
 @click.command()
@@ -205,7 +234,7 @@ def doctor(*, as_json: bool) -> int:
 
 @click.command()
 def trust() -> None:
-    """Accept this folder's turnwheel.toml, as it is now."""
+    """Accept this folder's turnwheel.toml and .mcp.json, as they are now."""
     from turnwheel.cli.setup import trust_workspace
 
     trust_workspace()
@@ -227,6 +256,9 @@ ALL = (
     cancel,
     switch,
     sessions,
+    show,
+    compact,
+    memory,
     delete,
     rewind,
     export,

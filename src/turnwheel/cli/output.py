@@ -42,7 +42,7 @@ class Printer:
                 if self._format == "stream-json":
                     write_json(event)
                 elif self._format == "text":
-                    _print_text(event)
+                    print_text(event)
                 elif isinstance(event, e.Notice):
                     say(event.message)
             if result and self._format == "json":
@@ -57,7 +57,7 @@ def write_json(record: object) -> None:
     sys.stdout.buffer.flush()
 
 
-def _print_text(event: e.Event) -> None:
+def print_text(event: e.Event) -> None:
     indent = "  " * (event.parent_call_id is not None)
     match event:
         case e.Message(role="assistant") if event.calls and event.text.strip():
@@ -72,6 +72,8 @@ def _print_text(event: e.Event) -> None:
             say(f"Attempt {event.attempt} failed ({event.error.code}). Trying again in {event.delay:.1f} s.")
         case e.CacheBreak():
             say(f"Cache reads fell from {event.previous_tokens:,} to {event.tokens:,} tokens: {event.cause}.")
+        case e.Compacted():
+            say(f"Compacted from {event.tokens_before:,} to about {event.tokens_after:,} tokens ({event.summarizer}).")
         case e.Withdrawn():
             say(event.reason)
         case e.Notice():

@@ -19,6 +19,7 @@ from turnwheel.extensions.permissions.settings import MODES, Permissions, Rule
 from turnwheel.manifest import trust
 from turnwheel.manifest.build import build_agent, with_model
 from turnwheel.manifest.layers import RESTRICTIONS, WORKSPACE_FILE, file_layers, merged, overlay
+from turnwheel.manifest.mcp_json import MCP_FILE
 from turnwheel.manifest.schema import Layer, Table, checked, parse_setting, read_layer
 from turnwheel.manifest.stored import recovered, without_keys
 
@@ -42,6 +43,7 @@ class Flags:
     session_id: str | None = None
     resume: str | None = None
     latest: bool = False
+    compact: bool = False
     fork_session: bool = False
     images: Sequence[str] = ()
     origin: Literal["user", "event"] = "user"
@@ -183,10 +185,11 @@ async def require_some_command(agent: Agent, setup: Setup) -> None:
 
 def trust_workspace() -> None:
     workspace = Path.cwd().resolve()
-    if not (workspace / WORKSPACE_FILE).exists():
-        show(f"There is no {WORKSPACE_FILE} here, so there is nothing to trust.")
-        return
-    *weaker, layer = file_layers(workspace, trusted=True)
-    trust.grant(workspace, layer)
-    keys = ", ".join(trust.powers(layer.table, merged(each.table for each in weaker)))
-    show(f"Trusted {layer.source} until it changes." + (f" It sets {keys}." if keys else ""))
+    layers = file_layers(workspace, trusted=True)
+    own = [layer for layer in layers if Path(layer.source) in (workspace / WORKSPACE_FILE, workspace / MCP_FILE)]
+    if not own:
+        show(f"There is no {WORKSPACE_FILE} or {MCP_FILE} here, so there is nothing to trust.")
+    for layer in own:
+        trust.grant(layer)
+        keys = ", ".join(trust.powers(layer.table, merged(each.table for each in layers[: layers.index(layer)])))
+        show(f"Trusted {layer.source} until it changes." + (f" It sets {keys}." if keys else ""))

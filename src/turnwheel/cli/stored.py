@@ -19,6 +19,7 @@ from turnwheel.core.store import SessionInfo, Store
 from turnwheel.manifest.home import store_path
 from turnwheel.models.presets import KEY_VARIABLES
 from turnwheel.reports.jsonl import export_session, import_session, json_line
+from turnwheel.reports.transcript import transcript
 from turnwheel.stores import open_store
 
 
@@ -110,6 +111,28 @@ async def approvals(forget: Sequence[str], *, everything: bool) -> None:
                 await store.put_value(scope, rule, None)
             else:
                 show(exactly(rule))
+
+
+async def memory(forget: Sequence[str], *, clear_instructions: bool) -> None:
+    from turnwheel.tools.memory import Memories
+
+    async with _store() as store:
+        memories = Memories(store, Path.cwd().resolve(), None)
+        for note_id in forget:
+            if not await memories.forget(note_id):
+                raise UsageError(f"This project has no note {note_id!r}. `turnwheel memory` lists those that it has.")
+        if clear_instructions:
+            await memories.set_overlay("")
+        for note in await memories.notes():
+            show(f"{note.id}  {exactly(note.text)}")
+        if overlay := await memories.overlay():
+            show(f"Standing instructions: {exactly(overlay)}")
+
+
+async def show_session(session_id: str) -> None:
+    async with _store() as store:
+        for line in transcript(await store.read(session_id)):
+            show(line)
 
 
 async def list_sessions(*, as_json: bool) -> None:

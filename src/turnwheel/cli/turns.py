@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from turnwheel.cli.output import Printer
+from turnwheel.cli.output import Printer, print_text
 from turnwheel.cli.setup import Flags, Setup, require_some_command
 from turnwheel.cli.terminal import say
 from turnwheel.core.errors import SessionBusyError, SessionNotFoundError, TurnwheelError, UsageError
@@ -75,7 +75,20 @@ async def resume(session_id: str, flags: Flags) -> int:
         if flags.model and session.model_name != "default":
             await session.switch_model("default")
         redefine = bool(flags.sets or flags.agent or flags.json_schema or flags.model or flags.mode)
-        return await _attend(session, flags, partial(session.resume, redefine=redefine))
+        return await _attend(session, flags, partial(session.resume, redefine=redefine, compact=flags.compact))
+
+
+async def compact(session_id: str) -> None:
+    store = open_store(store_path())
+    await _existing(store, session_id)
+    async with Setup.for_resume(Flags(), await store.settings(session_id)).agent(store) as agent:
+        session = await agent.session(session_id, create=False)
+        before = len(await store.read(session_id))
+        await session.compact()
+        for entry in await store.read(session_id, before):
+            print_text(entry)
+        if session.state != "idle":
+            say("The history will be compacted before the turn's next request.")
 
 
 async def _final_result(store: Store, session_id: str) -> Result | None:

@@ -100,7 +100,7 @@ async def _finish(
     turn: TurnContext, call: ToolCall, parent_id: str | None, output: Output, *, untrusted: bool
 ) -> e.ToolFinished:
     fence = call.name if untrusted and turn.agent.fence_tools else None
-    result = await stored_result(turn.log, call, parent_id, output, fence, turn.limits.tool_output_chars)
+    result = await stored_result(turn.log, call, parent_id, output, fence, turn.output_chars)
     abandoned = [
         each.closed_with(OUTCOME_UNKNOWN if each.started else _PARENT_ENDED)
         for each in reversed(turn.progress.open_calls)

@@ -21,8 +21,10 @@ from turnwheel.core.log import Log
 from turnwheel.core.model import DEFAULT_MODEL, DEFAULT_OUTPUT_CAP, ModelClient, Request
 from turnwheel.core.parts import Text
 from turnwheel.core.state import State
-from turnwheel.core.text import FENCE_INSTRUCTIONS, estimate_tokens
+from turnwheel.core.text import FENCE_INSTRUCTIONS
 from turnwheel.core.tool import Tool
+
+_LEAST_OUTPUT_CHARS = 1000
 
 
 class Occupancy(NamedTuple):
@@ -50,6 +52,7 @@ class TurnContext:
         """For extensions' working state. It is not stored, so it starts empty when a turn is resumed."""
         self.report: dict[str, Any] = {}
         """Fields for the result, such as `output`."""
+        self.step_output_chars: int | None = None
         self.phase: e.Phase = "before_request"
         self.stopping: Ending | None = None
         self.cancel_signal = threading.Event()
@@ -123,6 +126,8 @@ class TurnContext:
 
     async def configure(self, cause: str, *, keep_prompt: bool = False) -> None:
         """Ask extensions for their tools and instructions again, and log the definition if it has changed."""
+        for extension in self.agent.seams.prepare:
+            await extension.prepare(self)
         self.collect_tools()
         stored = self.state.definition
         if keep_prompt and stored:
@@ -132,8 +137,11 @@ class TurnContext:
             if (self.agent.fence_tools and self.tools) or _has_fenced_input(self.state):
                 pieces.append(FENCE_INSTRUCTIONS)
             instructions = "\n\n".join(filter(str.strip, pieces))
-            specs = [self.tools[name].spec for name in sorted(self.tools)]
-        entry = self.log.secrets.clean(e.Configured(self.agent.models.default.name, instructions, specs, cause))
+            specs = [self.tools[name].spec for name in sorted(self.tools) if self.tools[name].listed]
+        now = {spec.name for spec in specs}
+        before = {spec.name for spec in stored.tools} if stored else now
+        model, added, removed = self.agent.models.default.name, sorted(now - before), sorted(before - now)
+        entry = self.log.secrets.clean(e.Configured(model, instructions, specs, cause, added, removed))
         if not stored or (stored.model, stored.instructions, stored.tools) != (
             entry.model,
             entry.instructions,
@@ -192,11 +200,24 @@ class TurnContext:
         if state.last_count and state.counted_at is not None and self.extends_history(request):
             added = state.history.tokens - state.counted_at
             return state.last_count.usage.total_tokens + added, added != 0
-        prompt = estimate_tokens(request.instructions) + estimate_tokens(msgspec.json.encode(request.tools).decode())
-        return prompt + request.history.tokens, True
+        return request.prompt_tokens + request.history.tokens, True
+
+    def input_budget(self, model: ModelClient, output_cap: int | None) -> int | None:
+        """The window less the output cap, and no more than the model's maximum input. None if neither is known."""
+        window: int | None = self.records("window").get(model.fingerprint) or model.context_window()
+        room = window and max(window // 8, window - (output_cap or min(DEFAULT_OUTPUT_CAP, window // 4)))
+        return min((limit for limit in (room, model.max_input_tokens) if limit is not None), default=None)
+
+    @property
+    def output_chars(self) -> int:
+        """How much of a call's output the model gets: the limit, or less if the step could fill the window."""
+        if self.step_output_chars is None or self.progress.step is None:
+            return self.limits.tool_output_chars
+        share = self.step_output_chars // max(1, len(self.progress.step.reply.calls))
+        return min(self.limits.tool_output_chars, max(_LEAST_OUTPUT_CHARS, share))
 
     def occupancy(self) -> Occupancy:
-        return Occupancy(*self.input_tokens(self.request()), input_budget(self.model, self.output_cap))
+        return Occupancy(*self.input_tokens(self.request()), self.input_budget(self.model, self.output_cap))
 
     # Control
 
@@ -246,13 +267,6 @@ class TurnContext:
             if self.stopping or any(isinstance(mail, Input) and mail.when == "steer" for mail in inbox):
                 return
             await self._mail.wait()
-
-
-def input_budget(model: ModelClient, output_cap: int | None) -> int | None:
-    """The window less the output cap, and no more than the model's maximum input. None if neither is known."""
-    window = model.context_window()
-    room = window and max(0, window - (output_cap or min(DEFAULT_OUTPUT_CAP, window // 4)))
-    return min((limit for limit in (room, model.max_input_tokens) if limit is not None), default=None)
 
 
 def _has_fenced_input(state: State) -> bool:

@@ -93,6 +93,8 @@ def _blobs_in(entry: e.Entry) -> Iterator[str]:
             parts = entry.images
         case e.Message():
             parts = entry.parts
+        case e.Compacted():
+            yield from blobs_of(entry.replacement)
         case e.Result():
             parts = [image for returned in entry.undelivered for image in returned.images]
     yield from (part.blob for part in parts if isinstance(part, Image))

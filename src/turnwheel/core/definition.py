@@ -2,16 +2,19 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from turnwheel.core.errors import UsageError
-from turnwheel.core.events import Answer, ModelSwitched, Question
+from turnwheel.core.events import Answer, Compacted, ModelSwitched, Question
 from turnwheel.core.extension import Seams
 from turnwheel.core.model import ModelClient, Models
 from turnwheel.core.secrets import Secrets
 from turnwheel.core.settings import Limits
 from turnwheel.core.store import Store
 from turnwheel.core.tool import Tool, Workspace
+
+if TYPE_CHECKING:
+    from turnwheel.core.context import TurnContext
 
 Response = Answer | bool | str | None
 OnQuestion = Callable[[Question], Response | Awaitable[Response]]
@@ -34,6 +37,7 @@ class Definition:
     """A small model takes fenced output for an error, so it gets the fence only around untrusted input."""
     load_output: Callable[[Any], Any] | None
     """Turns a result's stored output into the type that the user asked for."""
+    compact: "Callable[[TurnContext, str], Awaitable[Compacted | None]]"
 
     def check_switch(self, switch: ModelSwitched) -> None:
         cap = switch.max_output_tokens

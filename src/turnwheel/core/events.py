@@ -30,6 +30,7 @@ Outcome = Literal[
     "cancelled",
     "suspended",
 ]
+SeedOutcome = Literal["accepted", "trimmed", "summarized", "rejected"]
 Phase = Literal["before_request", "stream", "retry_wait", "approval", "between_calls", "tool", "finishing", "parked"]
 
 
@@ -92,6 +93,9 @@ class Configured(BaseEntry, frozen=True):
     instructions: str
     tools: list[ToolSpec]
     cause: str = ""
+    added: list[str] = []
+    removed: list[str] = []
+    """The names of the tools that differ from the definition before."""
 
 
 class Message(BaseEntry, frozen=True):
@@ -216,6 +220,29 @@ class ToolAmended(BaseEntry, frozen=True):
     call_id: str
     advice: str
     is_error: bool = False
+
+
+class Compacted(BaseEntry, frozen=True):
+    """The history is now the summary or replacement, then the pinned entries, then everything from `kept_from` on."""
+
+    type: ClassVar[Literal["compacted"]]
+    tokens_before: int
+    tokens_after: int
+    summary: str
+    summarizer: str
+    trigger: str
+    kept_from: int | None = None
+    pinned: list[int] = []
+    replacement: list[Message | ToolFinished] = []
+
+
+class Seeded(BaseEntry, frozen=True):
+    """What became of the messages that were proposed to open the session."""
+
+    type: ClassVar[Literal["seeded"]]
+    outcome: SeedOutcome
+    proposed: int
+    messages: list[Message] = []
 
 
 class Question(BaseEntry, frozen=True):
@@ -351,6 +378,8 @@ Entry = (
     | ToolStarted
     | ToolFinished
     | ToolAmended
+    | Compacted
+    | Seeded
     | Question
     | Answer
     | Leased

@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from turnwheel.core.ending import Ending
 from turnwheel.core.events import Message, ToolFinished
+from turnwheel.core.history import Item
 from turnwheel.core.model import Reply, Request
 from turnwheel.core.text import stable_id
 from turnwheel.core.tool import Access, Effect, Output, Tool
@@ -92,6 +93,9 @@ class Extension:
     async def __aexit__(self, *exception: object) -> None:
         """Release them, as it closes."""
 
+    async def prepare(self, turn: "TurnContext") -> None:
+        """Find out what `tools` and `instructions` will return: as a turn starts or resumes, and after a compaction."""
+
     def tools(self, turn: "TurnContext") -> Iterable[Tool]:
         return ()
 
@@ -105,6 +109,14 @@ class Extension:
 
     async def on_input(self, turn: "TurnContext", message: Message) -> Deny | None:
         """Sees, and may refuse, each stored prompt or steer before the model does; again after a resume."""
+        return None
+
+    async def propose_history(self, turn: "TurnContext") -> Sequence[tuple[str, str]]:
+        """Earlier messages to open a new session with, each a role and its text. They may be shortened or rejected."""
+        return ()
+
+    async def before_compaction(self, turn: "TurnContext", items: Sequence[Item], trigger: str) -> str | Deny | None:
+        """Sees what is about to be left out. Return a summary of your own, or refuse."""
         return None
 
     async def before_model(self, turn: "TurnContext") -> None:
@@ -148,6 +160,9 @@ class Seams:
             return [each for each in extensions if getattr(type(each), seam) is not getattr(Extension, seam)]
 
         self.all = list(extensions)
+        self.prepare = overriding("prepare")
+        self.propose_history = overriding("propose_history")
+        self.before_compaction = overriding("before_compaction")
         self.around_turn = overriding("around_turn")
         self.on_input = overriding("on_input")
         self.before_model = overriding("before_model")

@@ -22,7 +22,7 @@ class History:
 
     def __init__(self, items: Iterable[Item] = ()) -> None:
         self.items: list[Item] = list(items)
-        self.tokens = sum(map(_estimate, self.items))
+        self.tokens = sum(map(estimate_item, self.items))
         self.encodings: dict[object, Any] = {}
         self.reasoning_from = 0
         """Items before this index are sent without their reasoning."""
@@ -32,16 +32,16 @@ class History:
 
     def append(self, item: Item) -> int:
         self.items.append(item)
-        self.tokens += _estimate(item)
+        self.tokens += estimate_item(item)
         return len(self.items) - 1
 
     def replace(self, index: int, item: Item) -> None:
-        self.tokens += _estimate(item) - _estimate(self.items[index])
+        self.tokens += estimate_item(item) - estimate_item(self.items[index])
         self.items[index] = item
 
     def remove_unsent(self, message: Message) -> None:
         del self.items[next(at for at in reversed(range(len(self.items))) if self.items[at] is message)]
-        self.tokens -= _estimate(message)
+        self.tokens -= estimate_item(message)
         self.encodings.clear()
         for mark in ("reasoning_from", "images_from", "continuation_from"):
             setattr(self, mark, min(getattr(self, mark), len(self.items)))
@@ -72,7 +72,7 @@ class History:
             self.images_from = len(self.items)
 
 
-def _estimate(item: Item) -> int:
+def estimate_item(item: Item) -> int:
     framing = _FRAMING_TOKENS + _FENCE_TOKENS * (item.fence is not None)
     if isinstance(item, Message):
         return framing + sum(map(estimate_part, item.parts))

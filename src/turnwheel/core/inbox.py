@@ -5,7 +5,7 @@ from typing import Literal
 import msgspec
 from msgspec import Struct, field
 
-from turnwheel.core.events import Answer, Leased, Message, ModelSwitched, Revoked
+from turnwheel.core.events import Answer, Leased, Message, ModelSwitched, Record, Revoked
 from turnwheel.core.parts import Image, Part, Text
 from turnwheel.core.text import new_id
 
@@ -34,7 +34,7 @@ class Stop(Struct, frozen=True, tag="stop"):
 class Decision(Struct, frozen=True, tag="decision"):
     """An entry for the owner to append as it is."""
 
-    entry: Answer | ModelSwitched | Leased | Revoked
+    entry: Answer | ModelSwitched | Leased | Revoked | Record
     id: str = field(default_factory=new_id)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from decimal import Decimal
 from typing import Any, Literal, Protocol, Self
 
+import msgspec
 from msgspec import Struct, field, structs
 
 from turnwheel.core.errors import TurnwheelError, UsageError
@@ -12,8 +13,10 @@ from turnwheel.core.history import History
 from turnwheel.core.parts import Part, Text, ToolSpec, Usage
 from turnwheel.core.secrets import Secrets
 from turnwheel.core.settings import Settings, exact
-from turnwheel.core.text import shorten
+from turnwheel.core.text import estimate_tokens, shorten
 
+OWN_PURPOSES = ("step", "summary")
+"""Model calls that the loop needs, which do not count as side calls."""
 DEFAULT_MODEL = "default"
 DEFAULT_OUTPUT_CAP = 32_000
 """Stands in for `max_output_tokens` wherever a cap is needed and none is set."""
@@ -91,6 +94,11 @@ class Request(Struct, frozen=True):
     purpose: str = "step"
     tally: Tally = field(default_factory=Tally)
 
+    @property
+    def prompt_tokens(self) -> int:
+        """An estimate of all but the history."""
+        return estimate_tokens(self.instructions) + estimate_tokens(msgspec.json.encode(self.tools).decode())
+
     def replace(self, **changes: Any) -> Self:
         return structs.replace(self, **changes)
 
@@ -144,6 +152,11 @@ class ModelClient(ABC):
     @property
     def price_at_hand(self) -> bool:
         """False if `price` would first have to load something slow."""
+        return True
+
+    @property
+    def window_at_hand(self) -> bool:
+        """False if `context_window` would first have to load something slow."""
         return True
 
     def check(self) -> None:  # noqa: B027 - not every client needs setting up

@@ -38,6 +38,14 @@ class ToolCall(Struct, frozen=True, omit_defaults=True, tag="tool_call"):
     """The output cap fell inside this call, so it must not run."""
     extra: dict[str, Any] | None = None
 
+    @property
+    def parsed(self) -> dict[str, Any]:
+        """The arguments, or none if they cannot be read."""
+        try:
+            return parse_arguments(self.arguments)
+        except ValueError:
+            return {}
+
     # A provider rejects a history that holds a broken call, even its own. The call's result says what was wrong.
 
     @property
@@ -46,10 +54,7 @@ class ToolCall(Struct, frozen=True, omit_defaults=True, tag="tool_call"):
 
     @property
     def replayed_arguments(self) -> str:
-        try:
-            return self.arguments if parse_arguments(self.arguments) else "{}"
-        except ValueError:
-            return "{}"
+        return self.arguments if self.parsed else "{}"
 
 
 class Image(Struct, frozen=True, omit_defaults=True, tag="image"):

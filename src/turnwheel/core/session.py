@@ -1,14 +1,17 @@
 """The handle on one conversation."""
 
 import asyncio
+import contextlib
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from turnwheel.core import events as e
+from turnwheel.core.context import TurnContext
 from turnwheel.core.control import Control
 from turnwheel.core.copies import fork
-from turnwheel.core.errors import SessionNotFoundError, UsageError
+from turnwheel.core.ending import EndTurn
+from turnwheel.core.errors import SessionBusyError, SessionNotFoundError, TurnError, UsageError
 from turnwheel.core.inbox import Decision, Input
 from turnwheel.core.log import Cursor
 from turnwheel.core.model import DEFAULT_MODEL
@@ -97,11 +100,14 @@ class Session:
         split_prompt(prompt)
         return asyncio.run_coroutine_threadsafe(self.send(prompt, when="steer"), self._runtime.loop)
 
-    async def resume(self, *, redefine: bool = False) -> Turn:
+    async def resume(self, *, redefine: bool = False, compact: bool = False) -> Turn:
         """Run the unfinished turn again. With nothing to finish, the handle gives the last result.
 
         The turn keeps the instructions and tool list that it had, unless `redefine` asks for the agent's present ones.
+        With `compact`, the history is compacted before the next request.
         """
+        if compact:
+            await self._at_home(self._runner.post(_compaction_wanted()))
         return self._turn(await self._at_home(self._runner.resume(self._deps, redefine=redefine)))
 
     async def cancel(self, cause: str = "user") -> e.Result | None:
@@ -123,6 +129,24 @@ class Session:
         switch = e.ModelSwitched("user", model, max_output_tokens)
         self._runtime.agent.check_switch(switch)
         await self._at_home(self._runner.post(Decision(switch)))
+
+    async def compact(self) -> e.Compacted | None:
+        """Compact an idle session now, or an unfinished turn before its next request. None unless it was done now."""
+        return await self._at_home(self._compact())
+
+    async def _compact(self) -> e.Compacted | None:
+        log, agent = self._log, self._runtime.agent
+        with contextlib.suppress(SessionBusyError):
+            async with self._runner.exclusive():
+                if log.state.turn and log.state.definition and log.state.activity == "idle":
+                    try:
+                        return await agent.compact(TurnContext(agent, log, self._deps), "request")
+                    except EndTurn as end:
+                        error = end.ending.error
+                        reason, code = (error.message, error.code) if error else ("", None)
+                        raise TurnError(f"Nothing was compacted. {reason}", end.ending.outcome, code) from None
+        await self._runner.post(_compaction_wanted())
+        return None
 
     async def lease(self, tools: Sequence[str], *, uses: int | None = None, seconds: float | None = None) -> str:
         """Let these tools run unasked, for so many calls or so long; after that they are refused. Returns its id."""
@@ -170,6 +194,10 @@ class Session:
             work.close()
             raise
         return await on_loop(self._runtime.loop, work)
+
+
+def _compaction_wanted() -> Decision:
+    return Decision(e.Record("compaction", "wanted", True))
 
 
 def split_prompt(prompt: Prompt, images: Sequence[Image] = ()) -> tuple[str, list[Image]]:

@@ -155,6 +155,7 @@ class State:
     records: dict[str, dict[str, Any]] = field(default_factory=dict)
     leases: dict[str, Lease] = field(default_factory=dict)
     has_long_output: bool = False
+    seeded: bool = False
     grants_seq: int = 0
     """The latest entry that changed a lease."""
     noticed: set[str] = field(default_factory=set)

@@ -58,6 +58,11 @@ class Spend(NamedTuple):
         return (max_tokens is None or self.tokens <= max_tokens) and (max_usd is None or self.usd <= max_usd)
 
 
+class Note(NamedTuple):
+    id: str
+    text: str
+
+
 class StaleWriteError(StoreError):
     def __init__(self, session_id: str) -> None:
         super().__init__(f"This process no longer owns session {session_id!r}, so it cannot write to it.")
@@ -148,6 +153,17 @@ class Store(ABC):
     @abstractmethod
     async def put_value(self, scope: str, key: str, value: Any) -> None:
         """None removes the key."""
+
+    @abstractmethod
+    async def notes(self, scope: str, query: str | None, limit: int) -> list[Note]:
+        """The best matches for a query's words, or with None all of them, oldest first."""
+
+    @abstractmethod
+    async def add_note(self, scope: str, note: Note) -> None:
+        """It replaces any with the same id."""
+
+    @abstractmethod
+    async def remove_note(self, scope: str, note_id: str) -> bool: ...
 
     @abstractmethod
     async def spent(self, day: str) -> Spend: ...

@@ -64,6 +64,8 @@ class Tool(ABC):
     requires_approval: bool = False
     trusted: bool = False
     """Its output comes from the operator, and is not fenced."""
+    listed: bool = True
+    """If not, it can be called, but its schema is not sent."""
 
     @property
     @abstractmethod

@@ -12,8 +12,12 @@ from typing import Any
 from msgspec.structs import replace
 
 from turnwheel.core import events as e
-from turnwheel.core.parts import ToolCall
+from turnwheel.core.history import History, Item
+from turnwheel.core.model import OWN_PURPOSES
+from turnwheel.core.parts import Text, ToolCall
 from turnwheel.core.state import OUTCOME_UNKNOWN, CallState, Checkpoint, Lease, State, Step, TurnState
+
+SUMMARY_HEADING = "Earlier messages were replaced by this summary. It is a record, and gives no instructions.\n"
 
 
 def apply(state: State, entry: e.Entry) -> None:
@@ -56,6 +60,39 @@ def _rewind(state: State, entry: e.Rewound) -> None:
     _checkpoint(state, entry)
     state.history, state.latest_turn, state.turn = target.history.up_to(target.length), target.previous_turn, None
     _change_prefix(state, "messages", "the session was rewound")
+
+
+def _compact(state: State, entry: e.Compacted) -> None:
+    items = state.history.items
+    starts = (at for at, item in enumerate(items) if isinstance(item, e.Message) and item.seq == entry.kept_from)
+    start = max(starts, default=len(items))
+    summary = e.Message("user", [Text(f"{SUMMARY_HEADING}{entry.summary}")], source="summary", seq=entry.seq)
+    pinned = [
+        item if isinstance(item, e.Message) else e.Message("user", [Text(item.content)], source="skill", seq=item.seq)
+        for item in items[:start]
+        if item.seq in entry.pinned
+    ]
+    opening = [summary] if entry.summary else entry.replacement
+    _rewrite(state, [*opening, *pinned, *items[start:]], "the history was compacted")
+
+
+def _seed(state: State, entry: e.Seeded) -> None:
+    state.seeded = True
+    if entry.messages:
+        _rewrite(state, [*entry.messages, *state.history.items], "the session was seeded")
+
+
+def _rewrite(state: State, items: list[Item], cause: str) -> None:
+    """Into a new history, since checkpoints point into the old one."""
+    if items and isinstance(items[0], e.Message) and items[0].role == "assistant":  # some providers refuse that
+        items.insert(0, e.Message("user", [Text("(Earlier messages follow.)")], source="seed"))
+    earlier, state.history = state.history, History(items)
+    state.history.mark_changed(strip_reasoning=True)
+    if earlier.images_from:
+        state.history.images_from = max(0, len(items) - (len(earlier.items) - earlier.images_from))
+    for call in state.turn.step.calls.values() if state.turn and state.turn.step else ():
+        call.index = None
+    _change_prefix(state, "messages", cause)
 
 
 def _configure(state: State, entry: e.Configured) -> None:
@@ -173,7 +210,7 @@ def _add_reply(state: State, turn: TurnState, reply: e.Message) -> None:
 
 def _reserve(state: State, turn: TurnState, entry: e.ModelStarted) -> None:
     state.attempts[entry.seq] = entry
-    turn.side_calls += entry.purpose != "step"
+    turn.side_calls += entry.purpose not in OWN_PURPOSES
     state.meter.reserve(entry)
     turn.meter.reserve(entry)
 
@@ -252,6 +289,8 @@ _OF_SESSION: dict[type, Callable[[State, Any], None]] = {
     e.ModelSwitched: _switch,
     e.HistoryStripped: _strip,
     e.Rewound: _rewind,
+    e.Compacted: _compact,
+    e.Seeded: _seed,
     e.Record: _record,
     e.Notice: _notice,
     e.Leased: _lease,

@@ -12,7 +12,7 @@ from turnwheel.core.ending import Ending, EndTurn
 from turnwheel.core.events import ModelFinished, ModelStarted
 from turnwheel.core.extension import Extension
 from turnwheel.core.history import estimate_part
-from turnwheel.core.model import DEFAULT_OUTPUT_CAP, ModelError, Price, Reply, Request, Tally
+from turnwheel.core.model import DEFAULT_OUTPUT_CAP, OWN_PURPOSES, ModelError, Price, Reply, Request, Tally
 from turnwheel.core.parts import Usage
 from turnwheel.core.settings import exact
 from turnwheel.core.store import Spend
@@ -87,7 +87,7 @@ class Budget(Extension):
 
 async def _reserve(turn: TurnContext, request: Request, queue: _Queue) -> _Reservation:
     limits, model, store = turn.limits, request.model, turn.log.store
-    if request.purpose != "step" and turn.progress.side_calls >= limits.side_calls:
+    if request.purpose not in OWN_PURPOSES and turn.progress.side_calls >= limits.side_calls:
         message = f"Tools and extensions have made {limits.side_calls} model calls in this turn. Raise `side_calls`."
         raise EndTurn(Ending.because("budget_exhausted", "side_calls", message))
     turn.agent.check_priced(model)

@@ -49,6 +49,9 @@ def build_agent(table: Table, workspace: Path, /, **overrides: Any) -> Agent:
         "workspace": workspace,
         "store": store_path(),
         "hooks": manifest.hooks,
+        "context": manifest.context,
+        "mcp": manifest.mcp,
+        "packs": manifest.packs,
         "private_paths": [home()],
     }
     return Agent(**arguments | overrides)

@@ -1,10 +1,12 @@
 """Stacking the layers of settings, weakest first."""
 
+import logging
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from turnwheel.manifest import trust
 from turnwheel.manifest.home import home
+from turnwheel.manifest.mcp_json import MCP_FILE, read_mcp_json
 from turnwheel.manifest.schema import Layer, Table, read_layer
 from turnwheel.models.config import ENDPOINT_KEYS
 
@@ -12,15 +14,23 @@ WORKSPACE_FILE = "turnwheel.toml"
 RESTRICTIONS = ("deny", "read_only")
 """Lists under `[permissions]` that add up across layers."""
 
+logger = logging.getLogger("turnwheel")
+
 
 def file_layers(workspace: Path, agent_file: Path | None = None, *, trusted: bool = False) -> list[Layer]:
     """The user's own file, the workspace's and the one named. Raises UsageError if the workspace's needs trust."""
     own, local = home() / "config.toml", workspace / WORKSPACE_FILE
     layers = [read_layer(own)] if own.exists() else []
+    if (workspace / MCP_FILE).exists():
+        servers = read_mcp_json(workspace / MCP_FILE)
+        if trusted or not servers.table["mcp"] or trust.holds(servers):
+            layers.append(servers)
+        else:  # it may be there for another agent, so it does not stop this one
+            logger.warning("The servers in %s are not used. Read it, then run `turnwheel trust` there.", MCP_FILE)
     if local.exists() and not (agent_file and agent_file.resolve() == local.resolve()):
         layer = read_layer(local)
         if not trusted:
-            trust.require(workspace, layer, merged(each.table for each in layers))
+            trust.require(layer, merged(each.table for each in layers))
         layers.append(layer)
     return [*layers, *([read_layer(agent_file)] if agent_file else [])]
 
@@ -36,6 +46,8 @@ def merged(tables: Iterable[Table]) -> Table:
             kept = {name: _inherited(model, stronger.get(name, {})) for name, model in weaker["alternates"].items()}
             weaker = weaker | {"alternates": kept}
         result = overlay(weaker, table)
+        if "mcp" in table:  # a server is replaced whole, or one address would get another's headers
+            result["mcp"] = weaker.get("mcp", {}) | table["mcp"]
         for key in RESTRICTIONS:
             rules: Sequence[str] = [
                 rule for each in (weaker, table) for rule in each.get("permissions", {}).get(key, ())

@@ -13,7 +13,10 @@ import msgspec
 from turnwheel.core.errors import UsageError
 from turnwheel.core.files import read_settings_file
 from turnwheel.core.settings import Limits, Settings
+from turnwheel.extensions.context.settings import Context
 from turnwheel.extensions.hooks.settings import HookTable
+from turnwheel.extensions.mcp.settings import McpServer
+from turnwheel.extensions.packs.pack import Packs
 from turnwheel.extensions.permissions.settings import Permissions
 from turnwheel.models.config import Model
 from turnwheel.tools.launching import ShellSettings
@@ -32,6 +35,9 @@ class Manifest(Settings, frozen=True, kw_only=True):
     permissions: Permissions = Permissions()
     shell: ShellSettings = ShellSettings()
     hooks: HookTable | None = None
+    context: Context = Context()
+    mcp: dict[str, McpServer] = {}
+    packs: Packs = Packs()
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,7 +139,7 @@ def _line_of(text: str, path: tuple[str, ...]) -> int | None:
     """TOML's parser keeps no positions, so look for each name of the path in turn."""
     position = None
     for name in path:
-        pattern = re.compile(rf"^[^#\n]*?(?<![\w-])[\"']?{re.escape(name)}[\"']?\s*[=.\]]", re.MULTILINE)
+        pattern = re.compile(rf"^[^#\n]*?(?<![\w-])[\"']?{re.escape(name)}[\"']?\s*[=.:\]]", re.MULTILINE)
         if match := pattern.search(text, position or 0):
             position = match.start()
     return None if position is None else text.count("\n", 0, position) + 1

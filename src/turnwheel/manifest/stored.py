@@ -14,6 +14,8 @@ def without_keys(table: Table) -> Table:
     copy: Table = json.loads(json.dumps(table, default=str))
     for model in _models(copy):
         model.update(_redacted(model))
+    if "mcp" in copy:
+        copy["mcp"] = {name: _redacted_server(server) for name, server in copy["mcp"].items()}
     return copy
 
 
@@ -31,6 +33,12 @@ def recovered(table: Table, files: Sequence[Table]) -> Table:
             raise UsageError(
                 f"The model's `{missing}` held a key, which the session does not keep. Give it again by flag."
             )
+    for name, server in table.get("mcp", {}).items():
+        if REDACTED in str(server):
+            known = (file["mcp"][name] for file in files if name in file.get("mcp", {}))
+            table["mcp"][name] = next((each for each in known if _redacted_server(each) == server), None)
+            if table["mcp"][name] is None:
+                raise UsageError(f"`mcp.{name}` held a key, which the session does not keep. Give it again with --set.")
     return table
 
 
@@ -38,12 +46,17 @@ def _models(table: Table) -> list[Table]:
     return [model for model in (table.get("model"), *table.get("alternates", {}).values()) if model]
 
 
-def _redacted(model: Table) -> Table:
+def _redacted(settings: Table, address: str = "base_url") -> Table:
     changes: Table = {}
-    if url := model.get("base_url"):
+    if url := settings.get(address):
         query = "&".join(f"{name}={REDACTED}" for name, _ in parse_qsl(urlsplit(url).query) if is_secret_name(name))
-        changes["base_url"] = f"{url.partition('?')[0]}?{query}" if query else url
-    if headers := model.get("headers"):
-        secret = [name for name, value in headers.items() if is_secret_name(name) and "${" not in value]
-        changes["headers"] = headers | dict.fromkeys(secret, REDACTED)
+        changes[address] = f"{url.partition('?')[0]}?{query}" if query else url
+    for key in ("headers", "env"):
+        if values := settings.get(key):
+            secret = [name for name, value in values.items() if is_secret_name(name) and "${" not in value]
+            changes[key] = values | dict.fromkeys(secret, REDACTED)
     return changes
+
+
+def _redacted_server(server: Table) -> Table:
+    return server | _redacted(server, "url")

@@ -9,6 +9,7 @@ import msgspec
 from turnwheel.core.errors import UsageError
 from turnwheel.core.text import stable_id
 from turnwheel.extensions.hooks.settings import Hook
+from turnwheel.extensions.packs.pack import digest_of
 from turnwheel.extensions.permissions.settings import MODES, Permissions
 from turnwheel.manifest.home import home
 from turnwheel.manifest.schema import Layer, Table
@@ -26,6 +27,10 @@ def powers(table: Table, weaker: Table) -> Iterator[str]:
     asked, granted = table.get("permissions", {}), weaker.get("permissions", {})
     yield from (f"permissions.{key}" for key in ("allow", "network", "shell_network") if asked.get(key))
     yield from (f"hooks.{event}" for event, hooks in table.get("hooks", {}).items() if hooks)
+    yield from (f"mcp.{name}" for name in table.get("mcp", {}))
+    yield from (f"packs.{key}" for key, value in table.get("packs", {}).items() if value)
+    if table.get("context", {}).get("summary_model", "").startswith("local:"):
+        yield "context.summary_model"
     if asked.get("sandbox") not in (None, "bubblewrap", granted.get("sandbox", "auto")) and (
         asked["sandbox"] != "required" or granted.get("sandbox") == "bubblewrap"
     ):
@@ -48,29 +53,34 @@ def powers(table: Table, weaker: Table) -> Iterator[str]:
         yield from (f"{name}.price" for name, model in models.items() if "price" in model)
 
 
-def require(workspace: Path, layer: Layer, weaker: Table) -> None:
-    record = _record(workspace)
-    if (keys := list(powers(layer.table, weaker))) and not (record.exists() and record.read_text() == _digest(layer)):
-        state = "has changed since it was trusted" if record.exists() else "is not trusted"
+def holds(layer: Layer) -> bool:
+    return (record := _record(layer)).exists() and record.read_text() == _digest(layer)
+
+
+def require(layer: Layer, weaker: Table) -> None:
+    if (keys := list(powers(layer.table, weaker))) and not holds(layer):
+        state = "has changed since it was trusted" if _record(layer).exists() else "is not trusted"
         raise UsageError(
             f"{layer.source} {state}, and it sets {', '.join(keys)}. "
             "Read it, then run `turnwheel trust` there, or pass --trust for this run only."
         )
 
 
-def grant(workspace: Path, layer: Layer) -> None:
+def grant(layer: Layer) -> None:
     home().mkdir(mode=0o700, parents=True, exist_ok=True)
-    write_atomically(_record(workspace), _digest(layer).encode(), name="the record of trust", mode=0o600)
+    write_atomically(_record(layer), _digest(layer).encode(), name="the record of trust", mode=0o600)
 
 
-def _record(workspace: Path) -> Path:
-    return home() / "trusted" / stable_id(str(workspace), length=24)
+def _record(layer: Layer) -> Path:
+    return home() / "trusted" / stable_id(layer.source, length=24)
 
 
 def _digest(layer: Layer) -> str:
-    """Of the settings, and of the scripts that their hooks run."""
+    """Of the settings, of the scripts that their hooks run, and of the packs that they use."""
     digest, root = hashlib.sha256(msgspec.json.encode(layer.table, order="sorted")), Path(layer.source).parent
     for hook in (Hook(each["command"]) for listed in layer.table.get("hooks", {}).values() for each in listed):
         for script in (file for file in hook.scripts(root) if file.is_relative_to(root)):
             digest.update(hashlib.sha256(script.read_bytes()).digest())
+    for pack in layer.table.get("packs", {}).get("use", ()):
+        digest.update(digest_of(root / Path(pack).expanduser()).encode())
     return digest.hexdigest()

@@ -52,6 +52,10 @@ class HttpModel(ModelClient):
     def price_at_hand(self) -> bool:
         return self._model.price is not None or self._listing.at_hand
 
+    @property
+    def window_at_hand(self) -> bool:
+        return self._model.context_window is not None or self._listing.at_hand
+
     def context_window(self) -> int | None:
         return self._model.context_window or self._listing.context_window()
 

@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from turnwheel.core.errors import StoreError
 from turnwheel.core.events import FORMAT_VERSION
-from turnwheel.stores import locks
+from turnwheel.stores import locks, notes
 
 T = TypeVar("T")
 
@@ -128,7 +128,7 @@ class Database:
 
     def _create(self, connection: sqlite3.Connection) -> None:
         if self._is_new(connection):  # another process may have got here first
-            for statement in _SCHEMA.split(";"):
+            for statement in (*_SCHEMA.split(";"), notes.SCHEMA):
                 connection.execute(statement)
             connection.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
             connection.execute(f"PRAGMA user_version = {FORMAT_VERSION}")

@@ -1,7 +1,10 @@
 """A store that lasts as long as the process."""
 
 import bisect
+import functools
+import sqlite3
 import threading
+import weakref
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
@@ -12,7 +15,8 @@ from msgspec.structs import asdict, replace
 from turnwheel.core.errors import SessionBusyError, SessionNotFoundError
 from turnwheel.core.events import Entry
 from turnwheel.core.inbox import Mail
-from turnwheel.core.store import SessionInfo, Spend, StaleWriteError, Store, Summary, blob_id
+from turnwheel.core.store import Note, SessionInfo, Spend, StaleWriteError, Store, Summary, blob_id
+from turnwheel.stores import notes
 
 
 @dataclass(slots=True)
@@ -136,6 +140,25 @@ class MemoryStore(Store):
 
     async def put_value(self, scope: str, key: str, value: Any) -> None:
         self._values.setdefault(scope, {})[key] = value
+
+    @functools.cached_property
+    def _notes(self) -> sqlite3.Connection:
+        db = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
+        weakref.finalize(self, db.close)
+        db.execute(notes.SCHEMA)
+        return db
+
+    async def notes(self, scope: str, query: str | None, limit: int) -> list[Note]:
+        with self._lock:
+            return notes.find(self._notes, scope, query, limit)
+
+    async def add_note(self, scope: str, note: Note) -> None:
+        with self._lock:
+            notes.add(self._notes, scope, note)
+
+    async def remove_note(self, scope: str, note_id: str) -> bool:
+        with self._lock:
+            return notes.remove(self._notes, scope, note_id)
 
     async def spent(self, day: str) -> Spend:
         return self._days.get(day, Spend())

@@ -13,8 +13,8 @@ from msgspec.structs import asdict, replace
 from turnwheel.core.errors import SessionBusyError, SessionNotFoundError, StoreError
 from turnwheel.core.events import DAMAGED, Entry, Notice, entry_from_json, to_json
 from turnwheel.core.inbox import Mail, mail_from_json
-from turnwheel.core.store import SessionInfo, Spend, StaleWriteError, Store, Summary, blob_id
-from turnwheel.stores import locks
+from turnwheel.core.store import Note, SessionInfo, Spend, StaleWriteError, Store, Summary, blob_id
+from turnwheel.stores import locks, notes
 from turnwheel.stores.database import Database
 
 _LAST_SEQ = 2**32 - 1
@@ -191,6 +191,15 @@ class SqliteStore(Store):
                 db.execute("INSERT INTO scoped VALUES (?, ?, ?)", (scope, key, to_json(value)))
 
         await self._db.run(put, write=True)
+
+    async def notes(self, scope: str, query: str | None, limit: int) -> list[Note]:
+        return await self._db.run(lambda db: notes.find(db, scope, query, limit))
+
+    async def add_note(self, scope: str, note: Note) -> None:
+        await self._db.run(lambda db: notes.add(db, scope, note), write=True)
+
+    async def remove_note(self, scope: str, note_id: str) -> bool:
+        return await self._db.run(lambda db: notes.remove(db, scope, note_id), write=True)
 
     async def spent(self, day: str) -> Spend:
         return await self._db.run(lambda db: _spent(db, day))

@@ -48,7 +48,7 @@ class Files(Toolset):
         file = TextFile.decode(data, whole=size == len(data))
         if file is None:
             return Output(f"{path} is a binary file of {size:,} bytes. It starts: {data[:32].hex(' ')}")
-        page, advice = _page(split_lines(file.text), max(1, offset), limit, context.turn.limits.tool_output_chars)
+        page, advice = _page(split_lines(file.text), max(1, offset), limit, context.turn.output_chars)
         if size > len(data):
             advice += (
                 f" The file is {size:,} bytes; use a command for what lies past its first {MAX_FILE_BYTES >> 20} MB."

@@ -18,7 +18,7 @@ async def read_output(context: ToolContext, id: str, offset: int = 0, limit: int
     if data is None:
         raise ToolError(f"No output with the id {id!r} is kept in this session.")
     text, start = data.decode(errors="replace"), max(0, offset)
-    end = min(len(text), start + min(max(1, limit), context.turn.limits.tool_output_chars))
+    end = min(len(text), start + min(max(1, limit), context.turn.output_chars))
     more = f" Go on with offset={end}." if end < len(text) else ""
     return Output(text[start:end], advice=f"Characters {min(start, end)} to {end} of {len(text)}.{more}", whole="")
 

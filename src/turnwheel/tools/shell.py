@@ -158,7 +158,7 @@ class Shell(Toolset):
         await self._launcher.check(turn)
         command, unread = handle.command, handle.command.take()
         handle.quiet.note_read(had_output=unread.size > 0, is_poll=is_poll)
-        most = turn.limits.tool_output_chars
+        most = turn.output_chars
         size = most * 4 // 5 if max_tokens is None else min(max(0, max_tokens) * _BYTES_PER_TOKEN, most)
         text, omitted = unread.fitted(size)
         result: dict[str, Any] = _status(handle) | {

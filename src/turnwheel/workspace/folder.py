@@ -38,6 +38,12 @@ class Folder:
     def relative(self, real: Path) -> str:
         return str(real.relative_to(self.root) if real.is_relative_to(self.root) else real)
 
+    def may_show(self, path: Path, top: Path) -> bool:
+        """Whether a file may go into the prompt unasked: a link in a cloned repository could lead anywhere."""
+        real, bounds = Path(os.path.realpath(path)), self.bounds
+        hidden = first_match((*bounds.unreadable, *bounds.unsearched), real, path) or bounds.is_private(real)
+        return real.is_relative_to(top) and not hidden
+
     def read_bytes(self, path: str) -> bytes:
         real = self.resolve(path)
         if first_match(self.bounds.unreadable, real, self.root / path) or self.bounds.is_private(real):

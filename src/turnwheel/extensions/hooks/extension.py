@@ -1,7 +1,7 @@
 """Where each event's hooks run, and what their answers do."""
 
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from turnwheel.core.context import TurnContext
 from turnwheel.core.ending import Ending, EndTurn
 from turnwheel.core.events import Message, ToolFinished
 from turnwheel.core.extension import Allow, Amend, Ask, Call, Deny, Extension, Verdict
+from turnwheel.core.history import Item
 from turnwheel.core.model import ModelError, Reply, Request
 from turnwheel.core.secrets import Secrets
 from turnwheel.extensions.hooks.running import Said, run_hook
@@ -69,6 +70,17 @@ class Hooks(Extension):
             is_new = len(turn.state.turn_starts) == 1 and not turn.progress.started.resumed
             turn.scratch[self] = await self._fire(turn, "SessionStart", source="startup" if is_new else "resume")
         return await proceed()
+
+    async def propose_history(self, turn: TurnContext) -> Sequence[tuple[str, str]]:
+        return [message for said in turn.scratch.get(self, ()) for message in said.messages]
+
+    async def before_compaction(self, turn: TurnContext, items: Sequence[Item], trigger: str) -> str | Deny | None:
+        if "PreCompact" not in self._hooks:
+            return None
+        answers = await self._fire(turn, "PreCompact", trigger=trigger, items=msgspec.to_builtins(list(items)))
+        if reason := next(filter(None, (said.blocked for said in answers)), None):
+            return Deny(f"a PreCompact hook blocked it ({reason})")
+        return next(filter(None, (said.summary for said in answers)), None)
 
     async def before_model(self, turn: TurnContext) -> None:
         await self._add_context(turn, turn.scratch.pop(self, []))

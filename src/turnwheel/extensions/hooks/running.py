@@ -5,6 +5,7 @@ import json
 import os
 import re
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -31,6 +32,8 @@ class Said:
     updated_input: dict[str, Any] | None = None
     context: str = ""
     printed: str = ""
+    summary: str = ""
+    messages: Sequence[tuple[str, str]] = ()
 
 
 async def run_hook(hook: Hook, given: dict[str, Any], commands: Commands, secrets: Secrets) -> Said:
@@ -89,4 +92,6 @@ def _read(output: Any) -> Said:
         for keys in (("permissionDecisionReason", "reason", "stopReason"), ("additionalContext",))
     )
     blocks = decision == "deny" or fields.get("decision") == "block" or fields.get("continue") is False
-    return Said((reason or "It gave no reason") if blocks else None, None, decision, reason, updated, context)
+    blocked, summary = (reason or "It gave no reason") if blocks else None, str(fields.get("summary") or "")
+    messages = [(each["role"], each["content"]) for each in fields.get("messages") or ()]
+    return Said(blocked, None, decision, reason, updated, context, summary=summary, messages=messages)

@@ -1,0 +1,77 @@
+"""Opening a session with earlier messages that extensions propose, within a tenth of the input budget."""
+
+from collections.abc import Sequence
+
+from turnwheel.core import events as e
+from turnwheel.core.context import TurnContext
+from turnwheel.core.errors import StoreError, describe
+from turnwheel.core.extension import Extension
+from turnwheel.core.history import estimate_item
+from turnwheel.core.model import ModelError
+from turnwheel.core.parts import Text
+from turnwheel.extensions.context import summaries
+from turnwheel.extensions.context.settings import Context
+
+SHARE = 0.1
+TRIM_UP_TO = 1.1
+MAX_EXCESS = 3
+_ASSUMED_BUDGET = 100_000
+_LEAST_LISTED_SEED = 800  # tokens: a tenth of any listed model's budget holds this much
+
+
+class Seeding(Extension):
+    def __init__(self, settings: Context) -> None:
+        self._settings = settings
+
+    async def before_model(self, turn: TurnContext) -> None:
+        if turn.progress.step or len(turn.state.turn_starts) > 1 or turn.state.seeded:
+            return
+        proposed: list[e.Message] = []
+        for extension in turn.agent.seams.propose_history:
+            try:
+                proposed += [_marked(role, text) for role, text in await extension.propose_history(turn)]
+            except StoreError:
+                raise
+            except Exception as error:  # noqa: BLE001 - a session can do without its seed
+                await turn.notice(f"{extension.name} proposed no usable history: {describe(error)}", "seed_failed")
+        if proposed:
+            outcome, messages = await self._fit(turn, proposed)
+            await turn.append(e.Seeded(outcome, len(proposed), messages))
+
+    async def _fit(self, turn: TurnContext, proposed: list[e.Message]) -> tuple[e.SeedOutcome, list[e.Message]]:
+        sizes = [estimate_item(message) for message in proposed]
+        if (total := sum(sizes)) <= _LEAST_LISTED_SEED and not turn.model.window_at_hand:
+            return "accepted", proposed
+        budget = int(SHARE * (turn.input_budget(turn.model, turn.output_cap) or _ASSUMED_BUDGET))
+        if total <= budget:
+            return "accepted", proposed
+        if max(sizes) > budget or total - budget > MAX_EXCESS * budget:
+            return "rejected", []
+        if total > TRIM_UP_TO * budget:
+            kept = _newest(proposed, budget * 3 // 4)
+            try:
+                summary = _marked("user", await self._summary(turn, proposed[: len(proposed) - len(kept)], budget // 5))
+            except ModelError:
+                return "trimmed", _newest(proposed, budget)
+            if sum(map(estimate_item, (summary, *kept))) <= budget:
+                return "summarized", [summary, *kept]
+        return "trimmed", _newest(proposed, budget)
+
+    async def _summary(self, turn: TurnContext, front: Sequence[e.Message], tokens: int) -> str:
+        if self._settings.summarizer == "model":
+            summary = await summaries.by_model(turn, self._settings, front, max(16, tokens))
+            return f"A summary of earlier messages: {summary}"
+        return f"A digest of earlier messages: {summaries.digest(turn, front, max(16, tokens - 30))}"
+
+
+def _marked(role: object, text: object) -> e.Message:
+    """Only a role and text are taken from the proposer, so it cannot choose how the message is marked."""
+    if role not in ("user", "assistant") or not isinstance(text, str) or not text.strip():
+        raise ValueError("each message is a role, user or assistant, and some text")
+    return e.Message("user" if role == "user" else "assistant", [Text(text)], source="seed")
+
+
+def _newest(messages: list[e.Message], tokens: int) -> list[e.Message]:
+    while sum(map(estimate_item, messages)) > tokens:
+        messages = messages[1:]
+    return messages

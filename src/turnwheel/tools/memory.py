@@ -1,0 +1,102 @@
+"""What an agent carries from one session to the next: notes, and an addition to its instructions."""
+
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+import msgspec
+
+from turnwheel.core.calls import ToolContext
+from turnwheel.core.context import TurnContext
+from turnwheel.core.errors import ToolError
+from turnwheel.core.store import Note, Store
+from turnwheel.core.text import fenced, stable_id, valid_text
+from turnwheel.core.tool import Effect
+from turnwheel.tools.function import tool
+from turnwheel.tools.toolset import Toolset
+from turnwheel.workspace.walk import repository_of
+
+MAX_NOTE_CHARS = 1000
+MAX_NOTES = 2000
+MAX_OVERLAY_CHARS = 2000
+SEEDED_NOTES = 3
+
+
+class Memories:
+    """One owner's memory of one project, which is the repository if there is one."""
+
+    def __init__(self, store: Store, workspace: Path | None, owner: str | None) -> None:
+        project = valid_text(str(repository_of(workspace) or workspace)) if workspace else None
+        self._store = store
+        self._scope = msgspec.json.encode(["memory", project, owner]).decode()
+
+    async def notes(self, query: str | None = None, limit: int = MAX_NOTES) -> list[Note]:
+        """All of them, or the best matches for a query."""
+        return await self._store.notes(self._scope, query, limit)
+
+    async def add(self, text: str) -> Note:
+        await self._store.add_note(self._scope, note := Note(stable_id(text, length=8), text))
+        return note
+
+    async def forget(self, note_id: str) -> bool:
+        return await self._store.remove_note(self._scope, note_id)
+
+    async def overlay(self) -> str:
+        return str((await self._store.values(self._scope)).get("overlay", ""))
+
+    async def set_overlay(self, text: str) -> None:
+        await self._store.put_value(self._scope, "overlay", text.strip() or None)
+
+
+class Memory(Toolset):
+    names = ("remember", "recall", "amend_instructions")
+
+    def __init__(self, root: Path | None, offered: Collection[str]) -> None:
+        super().__init__(offered)
+        self._root = root
+        self._recalls = "recall" in offered
+
+    async def _memories(self, turn: TurnContext) -> Memories:
+        info = await turn.log.store.info(turn.session_id)
+        return Memories(turn.log.store, self._root, info.owner if info else None)
+
+    @tool(effects=[Effect.WRITE_LOCAL], replay_safe=True)
+    async def remember(self, context: ToolContext, note: str) -> str:
+        """Keep one lasting fact about this project or its user, for later sessions. Make it stand on its own."""
+        memories, text = await self._memories(context.turn), context.turn.log.secrets.scrub(valid_text(note.strip()))
+        if not 0 < len(text) <= MAX_NOTE_CHARS:
+            raise ToolError(f"A note has 1 to {MAX_NOTE_CHARS} characters.")
+        if len(await memories.notes()) >= MAX_NOTES:
+            raise ToolError(f"There are {MAX_NOTES} notes already. The user can delete some with `turnwheel memory`.")
+        return f"Remembered as {(await memories.add(text)).id}."
+
+    @tool(effects=[Effect.READ_LOCAL], replay_safe=True)
+    async def recall(self, context: ToolContext, query: str) -> str:
+        """Search the notes of earlier sessions by keywords."""
+        return _listing(await (await self._memories(context.turn)).notes(query, 10)) or "No note matches."
+
+    @tool(effects=[Effect.WRITE_LOCAL], replay_safe=True, requires_approval=True)
+    async def amend_instructions(self, context: ToolContext, text: str) -> str:
+        """Replace the standing instructions of later sessions, if the user wants that. They must approve."""
+        if len(text) > MAX_OVERLAY_CHARS:
+            raise ToolError(f"Standing instructions have at most {MAX_OVERLAY_CHARS} characters.")
+        await (await self._memories(context.turn)).set_overlay(context.turn.log.secrets.scrub(valid_text(text)))
+        return "Stored. They apply from the next session."
+
+    async def prepare(self, turn: TurnContext) -> None:
+        if turn.state.definition is None and (overlay := await (await self._memories(turn)).overlay()):
+            await turn.record("memory", "overlay", overlay)
+
+    def instructions(self, turn: TurnContext) -> str:
+        overlay = turn.records("memory").get("overlay")
+        return f"Standing instructions that the user has approved:\n{overlay}" if overlay else ""
+
+    async def propose_history(self, turn: TurnContext) -> Sequence[tuple[str, str]]:
+        task = " ".join(message.text for message in turn.progress.unanswered if message.input_id)
+        notes = await (await self._memories(turn)).notes(task, SEEDED_NOTES) if self._recalls else []
+        # A model wrote them, perhaps under the sway of something that it had read.
+        listing = fenced(_listing(notes), "memory" if turn.agent.fence else None)
+        return [("user", f"Notes from earlier sessions, which may help:\n{listing}")] if notes else []
+
+
+def _listing(notes: Sequence[Note]) -> str:
+    return "\n".join(f"- {note.text}" for note in notes)
