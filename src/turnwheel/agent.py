@@ -114,6 +114,7 @@ class Agent:
         )
         seams = [
             *([Deadline(self.limits.seconds)] if self.limits.seconds else []),
+            *(client for client in models.all() if isinstance(client, Extension)),
             *builtins,
             *_mcp(mcp or {}, root, context),
             Seeding(context),

@@ -80,6 +80,15 @@ class ToolOutputDelta(BaseDelta, frozen=True):
     text: str
 
 
+class ChildEvent(BaseDelta, frozen=True):
+    """An entry of a child session, as it is stored there."""
+
+    type: ClassVar[Literal["child_event"]]
+    child_id: str
+    member: str
+    event: "Entry"
+
+
 class TurnStarted(BaseEntry, frozen=True):
     type: ClassVar[Literal["turn_started"]]
     resumed: bool = False
@@ -266,6 +275,26 @@ class Answer(BaseEntry, frozen=True, kw_only=True):
     text: str = ""
 
 
+class ChildStarted(BaseEntry, frozen=True):
+    """The call `parent_call_id` handed work to a child, which is a session of its own unless it is remote."""
+
+    type: ClassVar[Literal["child_started"]]
+    child_id: str
+    member: str
+    task: str
+    background: bool = False
+    """The call did not wait, so the answer comes in a message once the model stops."""
+
+
+class ChildFinished(BaseEntry, frozen=True):
+    type: ClassVar[Literal["child_finished"]]
+    child_id: str
+    outcome: Outcome
+    text: str = ""
+    error: Failure | None = None
+    files_changed: list[str] = []
+
+
 class Leased(BaseEntry, frozen=True):
     """A grant of tools to the session. Each `tool_started` that it covers is one use."""
 
@@ -364,7 +393,7 @@ class Result(BaseEntry, frozen=True, omit_defaults=False):
             raise TurnError(f"The turn ended as {self.outcome}{reason}", self.outcome, code)
 
 
-Delta = TextDelta | ThinkingDelta | TextRetracted | ToolOutputDelta
+Delta = TextDelta | ThinkingDelta | TextRetracted | ToolOutputDelta | ChildEvent
 Entry = (
     TurnStarted
     | Configured
@@ -382,6 +411,8 @@ Entry = (
     | Seeded
     | Question
     | Answer
+    | ChildStarted
+    | ChildFinished
     | Leased
     | Revoked
     | Withdrawn

@@ -38,6 +38,11 @@ class SessionInfo(Summary, frozen=True, kw_only=True):
     interrupted: bool = False
     """The log says that a turn is running, but the process that ran it is gone."""
 
+    @property
+    def is_child(self) -> bool:
+        """Its parent delegated to it. A fork has a parent too, and a branch."""
+        return self.parent is not None and self.branch is None
+
     @classmethod
     def new(cls, session_id: str, **fields: Any) -> "SessionInfo":
         legal = isinstance(session_id, str) and session_id.isprintable() and session_id == session_id.strip()

@@ -1,0 +1,5 @@
+"""The worker."""
+
+import click
+
+ALL: tuple[click.Command, ...] = ()

@@ -1,0 +1,5 @@
+"""The agent for editors."""
+
+import click
+
+ALL: tuple[click.Command, ...] = ()

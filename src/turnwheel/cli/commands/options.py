@@ -1,0 +1,46 @@
+"""What several commands share."""
+
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+import click
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+FILE = click.Path(dir_okay=False)
+_SETTINGS = (
+    click.option("--model", metavar="PROVIDER:NAME", help="The model, or `local` for the embedded one."),
+    click.option("--base-url", metavar="URL", help="Where the model is served."),
+    click.option(
+        "--mode", type=click.Choice(["read-only", "ask", "workspace-write", "full"]), help="What may run unasked."
+    ),
+    click.option("--allow", multiple=True, metavar="RULE", help="Allow matching calls. Repeatable."),
+    click.option("--ask", multiple=True, metavar="RULE", help="Ask before matching calls. Repeatable."),
+    click.option("--deny", multiple=True, metavar="RULE", help="Refuse matching calls. Repeatable."),
+    click.option("--max-steps", type=click.IntRange(1), metavar="N", help="Model requests allowed in the turn."),
+    click.option("--max-budget-usd", type=float, metavar="USD", help="Dollars allowed in the turn."),
+    click.option("--json-schema", type=FILE, help="The answer must be JSON that fits this schema."),
+    click.option("--agent", type=FILE, help="A manifest, above the workspace's own."),
+    click.option("--set", "sets", multiple=True, metavar="KEY=VALUE", help="Any manifest key, with a TOML value."),
+    click.option("--trust", is_flag=True, help="Trust the workspace's own settings for this run."),
+    click.option("--output-format", type=click.Choice(["text", "json", "stream-json"]), default="text"),
+    click.option(
+        "--input-format",
+        type=click.Choice(["text", "stream-json"]),
+        default="text",
+        help="With stream-json, standard input takes steer and cancel lines.",
+    ),
+)
+session_argument = click.argument("session_id", metavar="ID")
+
+
+def with_settings(command: F) -> F:
+    for option in reversed(_SETTINGS):
+        command = option(command)
+    return command
+
+
+def wait(work: Coroutine[Any, Any, int | None]) -> int:
+    import asyncio
+
+    return asyncio.run(work) or 0

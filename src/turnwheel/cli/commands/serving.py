@@ -1,0 +1,5 @@
+"""The server."""
+
+import click
+
+ALL: tuple[click.Command, ...] = ()
