@@ -1,0 +1,1 @@
+"""Watching turns without changing them: the exact bodies of requests, and OpenTelemetry."""

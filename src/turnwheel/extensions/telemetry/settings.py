@@ -1,0 +1,38 @@
+"""`[telemetry]`, and the extensions that it asks for."""
+
+from contextvars import ContextVar
+from urllib.parse import urlsplit
+
+from turnwheel.core.errors import UsageError
+from turnwheel.core.extension import Extension
+from turnwheel.core.settings import Settings
+
+CHANNEL = ContextVar("turnwheel_channel", default="library")
+"""The front end that an input came by. A turn inherits it from the task that sent the input."""
+
+
+class Telemetry(Settings, frozen=True, kw_only=True):
+    capture: bool = False
+    """Keep the exact body of each request with the session."""
+    otel: bool = False
+    endpoint: str | None = None
+    """An OTLP/HTTP collector. Naming one turns `otel` on."""
+    content: bool = False
+    """Put prompts, replies, arguments and results on spans."""
+    channel: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.endpoint is not None and not _is_http(self.endpoint):
+            raise UsageError(f"`endpoint` is a collector's URL, such as http://localhost:4318, not {self.endpoint!r}.")
+
+    def extensions(self, agent_name: str | None) -> tuple[list[Extension], list[Extension]]:
+        """Those that go outside all others, and those that go inside, where they see each attempt as it is sent."""
+        return [], []
+
+
+def _is_http(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False
