@@ -1,0 +1,168 @@
+"""How a server's turns get driven: in its own process, unless it is given another dispatcher."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, Protocol
+
+from turnwheel.core.control import Control
+from turnwheel.core.errors import SessionBusyError, SessionNotFoundError, describe
+from turnwheel.core.inbox import Input
+from turnwheel.core.parts import Image
+from turnwheel.core.questions import expired
+from turnwheel.core.runner import Runner
+from turnwheel.core.session import Session
+from turnwheel.serve.errors import TooManyError
+
+logger = logging.getLogger("turnwheel.serve")
+
+
+class Submission(NamedTuple):
+    """The arguments of `Session.send`, already checked."""
+
+    text: str
+    images: Sequence[Image]
+    when: Literal["next", "steer"]
+    origin: Literal["user", "event"]
+    key: str
+
+    @property
+    def input_id(self) -> str:
+        return f"key:{self.key}"
+
+
+class Dispatcher(Protocol):
+    """All else that a server does to a session needs only the store."""
+
+    async def open(self) -> None: ...
+
+    async def close(self) -> None:
+        """Suspend whatever runs in this process."""
+
+    async def send(self, session: Session, submission: Submission) -> str:
+        """Store the input, unless its key has been sent before, and see that a turn takes it. Returns the turn's id."""
+
+    async def wake(self, session: Session, *, retry: bool = False) -> None:
+        """See that the session goes on if it `has_work`: now or, if a turn is running, when that turn parks.
+
+        With `retry`, a turn that failed or ran out of budget goes on too. Does not wait for the turn.
+        """
+
+
+async def has_work(control: Control) -> bool:
+    """Whether the session needs nobody's word to go on."""
+    log = control.log
+    inbox = await log.store.inbox(log.id)  # first, since mail moves from there to the log
+    await log.refresh()
+    if log.state.turn is None or log.state.activity == "idle":
+        return any(isinstance(mail, Input) for mail in inbox)
+    if log.state.activity != "waiting":
+        return True
+    posted = {mail.id for mail in inbox}
+    unanswered = [question for question in log.state.turn.questions if f"answer:{question.id}" not in posted]
+    return not unanswered or any(map(expired, unanswered))
+
+
+class InProcess:
+    """The session API runs the turns. This adds what a person would do: resume a turn once it can go on."""
+
+    def __init__(self, max_running: int) -> None:
+        self._max_running = max_running
+        self._attended: dict[str, tuple[Session, asyncio.Task[None]]] = {}
+        self._starting = 0
+        self._look_again: set[str] = set()
+        self._alarms: dict[str, asyncio.TimerHandle] = {}
+        self._closing = False
+
+    @property
+    def running(self) -> list[Session]:
+        return [session for session, _ in self._attended.values()]
+
+    async def open(self) -> None:
+        self._closing = False
+
+    async def close(self) -> None:
+        self._closing = True
+        while self._alarms:
+            self._alarms.popitem()[1].cancel()
+        attendants = [task for _, task in self._attended.values()]
+        await asyncio.gather(*map(_suspend_if_here, self.running), *attendants, return_exceptions=True)
+
+    async def send(self, session: Session, submission: Submission) -> str:
+        self._require_room(session)
+        text, images, when, origin, key = submission
+        self._starting += 1
+        try:
+            if session.state != "idle":  # a prompt would supersede a turn whose process has died
+                await self._go_on(session)
+            return (await session.send(text, images=images, when=when, origin=origin, key=key)).id
+        finally:
+            self._starting -= 1
+            self._attend(session)
+
+    async def wake(self, session: Session, *, retry: bool = False) -> None:
+        if retry:
+            self._require_room(session)
+            await session.resume()
+        else:
+            await self._go_on(session)
+        self._attend(session, look_again=True)
+
+    def _require_room(self, session: Session) -> None:
+        if session.id not in self._attended and len(self._attended) + self._starting >= self._max_running:
+            raise TooManyError(f"The server is running {self._max_running:,} turns, its limit. Try again shortly.")
+
+    async def _go_on(self, session: Session) -> None:
+        if not self._closing and await session.between_turns(has_work):
+            try:
+                await session.resume()
+            except SessionBusyError:
+                logger.debug("Another process is running session %s", session.id)
+
+    def _attend(self, session: Session, *, look_again: bool = False) -> None:
+        if look_again:
+            self._look_again.add(session.id)
+        if alarm := self._alarms.pop(session.id, None):
+            alarm.cancel()
+        if session.id not in self._attended:
+            self._attended[session.id] = session, asyncio.create_task(self._attendant(session))
+
+    async def _attendant(self, session: Session) -> None:
+        """An answer can come just as its turn parks, and then nobody else would resume it."""
+        try:
+            await session.between_turns(_until_at_rest)
+            while session.id in self._look_again:
+                self._look_again.remove(session.id)
+                if session.state == "waiting":
+                    await self._go_on(session)
+                await session.between_turns(_until_at_rest)
+            self._set_alarm(session)
+        except SessionNotFoundError:
+            logger.debug("Session %s was deleted", session.id)
+        except Exception as error:  # noqa: BLE001 - it is this session's fault alone
+            logger.error("Session %s could not go on: %s", session.id, describe(error))
+        finally:
+            self._look_again.discard(session.id)
+            del self._attended[session.id]
+
+    def _set_alarm(self, session: Session) -> None:
+        """A question that nobody answers in time ends its turn, which has to run again to find that out."""
+        deadlines = [question.expires_at for question in session.questions if question.expires_at]
+        if deadlines and session.state == "waiting" and not self._closing:
+            delay, loop = max(min(deadlines) - time.time(), 0.1), asyncio.get_running_loop()
+            self._alarms[session.id] = loop.call_later(delay, lambda: self._attend(session, look_again=True))
+
+
+async def _until_at_rest(runner: Control) -> None:
+    assert isinstance(runner, Runner)
+    while runner.task and not runner.task.done():  # queued turns follow one another, each in a task
+        await asyncio.wait([runner.task])
+
+
+async def _suspend_if_here(session: Session) -> None:
+    async def suspend(control: Control) -> None:
+        if control.log.owned:
+            await control.stop("suspended", "shutdown")
+
+    await session.between_turns(suspend)

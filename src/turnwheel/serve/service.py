@@ -1,0 +1,277 @@
+"""An agent's sessions as callers see them. HTTP and A2A both translate to this."""
+
+import asyncio
+import contextlib
+import inspect
+import logging
+import time
+import weakref
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import Any, Literal, NamedTuple
+
+from turnwheel.agent import Agent
+from turnwheel.core.control import Control
+from turnwheel.core.errors import UsageError, describe
+from turnwheel.core.events import Result
+from turnwheel.core.inbox import Input
+from turnwheel.core.parts import Image
+from turnwheel.core.session import Session, split_prompt
+from turnwheel.core.store import SessionInfo
+from turnwheel.core.text import new_id, shorten
+from turnwheel.serve.callers import Caller
+from turnwheel.serve.dispatch import Dispatcher, InProcess, Submission
+from turnwheel.serve.errors import NotFoundError, TooManyError, UnavailableError
+from turnwheel.serve.limits import ServerLimits
+from turnwheel.serve.subscription import Subscription
+
+MAX_KEY_CHARS = 200
+_RECOUNT_SECONDS = 10.0  # other processes make and delete sessions too
+_LAST_EVENTS_SECONDS = 1.0
+
+logger = logging.getLogger("turnwheel.serve")
+
+
+class Accepted(NamedTuple):
+    """An input is stored."""
+
+    turn_id: str
+    """The turn that will take it. A steer that comes too late for that turn goes to the next."""
+    input_id: str
+    """As in the `message` entry that it will become."""
+    after: int
+    """All the entries that follow from it have a higher `seq`."""
+
+
+class Service:
+    """A session's owner is `NAME/CALLER`. Those of another name or workspace are not this server's to show or run."""
+
+    def __init__(
+        self,
+        agent: Agent,
+        *,
+        name: str,
+        version: str,
+        limits: ServerLimits,
+        deps: Callable[[str], Any] | None = None,
+        dispatcher: Dispatcher | None = None,
+    ) -> None:
+        self.agent, self.name, self.version, self.limits = agent, name, version, limits
+        self.dispatcher = dispatcher or InProcess(limits.running)
+        self.is_open = False
+        self._deps = deps
+        self._prefix = name.replace("%", "%25").replace("/", "%2F") + "/"
+        self._workspace = str(agent.definition.workspace.root) if agent.definition.workspace else None
+        self._stored: Counter[str] = Counter()
+        self._counted_at = 0.0
+        self._sending: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
+        self._subscriptions: defaultdict[str, set[Subscription]] = defaultdict(set)
+
+    # Starting and stopping
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Resume what is unfinished on the way in, and suspend what is running on the way out."""
+        async with self.agent:
+            await self.dispatcher.open()
+            try:
+                self.is_open = True
+                await self._resume_unfinished()
+                yield
+            finally:
+                await self.stop()
+
+    async def stop(self) -> None:
+        """Refuse new work, suspend the running turns, and end each stream once it has told of that."""
+        if not self.is_open:
+            return
+        self.is_open = False
+        await self.dispatcher.close()
+        subscriptions = [each for group in self._subscriptions.values() for each in group]
+        for subscription in subscriptions:
+            subscription.end()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_LAST_EVENTS_SECONDS):
+                for subscription in subscriptions:
+                    await subscription.closed.wait()
+
+    async def _resume_unfinished(self) -> None:
+        with_mail = await self.agent.store.sessions_with_mail()
+        for info in reversed(await self._all()):
+            if info.state != "idle" or info.id in with_mail:
+                try:
+                    await self.dispatcher.wake(await self._with_deps(info))
+                except Exception as error:  # noqa: BLE001 - one session must not keep the others from being served
+                    logger.error("Session %s could not be resumed: %s", info.id, describe(error))
+
+    # Whose sessions they are
+
+    def owner_of(self, info: SessionInfo) -> str | None:
+        """The name of the caller that made it. None if it is not this server's."""
+        if info.owner and info.owner.startswith(self._prefix) and info.workspace == self._workspace:
+            return info.owner.removeprefix(self._prefix)
+        return None
+
+    def _may_see(self, caller: Caller, info: SessionInfo) -> bool:
+        owner = self.owner_of(info)
+        return owner is not None and (caller.admin or owner == caller.name)
+
+    async def _all(self) -> list[SessionInfo]:
+        """Not children, which are their parents' to run."""
+        return [info for info in await self.agent.store.sessions() if self.owner_of(info) and not info.is_child]
+
+    async def sessions(self, caller: Caller) -> list[SessionInfo]:
+        """Most recently changed first."""
+        return [info for info in await self._all() if self._may_see(caller, info)]
+
+    async def info(self, caller: Caller, session_id: str) -> SessionInfo:
+        self._require_open()
+        info = await self.agent.store.info(session_id)
+        if info is None or not self._may_see(caller, info):
+            raise NotFoundError(f"There is no session {shorten(session_id, 80)!r} for this token.")
+        return info
+
+    async def open(self, caller: Caller, session_id: str) -> Session:
+        """For reading. Start turns with this class's methods, which hold the limits and use the dispatcher."""
+        return await self.agent.session((await self.info(caller, session_id)).id, create=False)
+
+    async def _top_level(self, caller: Caller, session_id: str) -> SessionInfo:
+        info = await self.info(caller, session_id)
+        if info.is_child:
+            raise UsageError(f"Session {session_id!r} is a child, and can only be read. Use {info.parent!r}.")
+        return info
+
+    async def _with_deps(self, info: SessionInfo) -> Session:
+        """They are the owner's, also when an admin acts."""
+        deps = self._deps(self.owner_of(info) or "") if self._deps else None
+        deps = await deps if inspect.isawaitable(deps) else deps
+        self._require_open()
+        return await self.agent.session(info.id, deps=deps, create=False)
+
+    def _require_open(self) -> None:
+        if not self.is_open:
+            raise UnavailableError("The server is stopping. Try again once it is back.")
+
+    # Making and deleting them
+
+    async def create(self, caller: Caller, session_id: str | None = None) -> SessionInfo:
+        """A new session, or the caller's own of that id. Ids are shared by all callers, so none should choose one."""
+        self._require_open()
+        if session_id is None or await self.agent.store.info(session_id) is None:
+            session_id = new_id() if session_id is None else session_id
+            info = SessionInfo.new(session_id, owner=self._prefix + caller.name, workspace=self._workspace)
+            async with self._one_more(caller.name):
+                await self.agent.store.create(info)
+        return await self.info(caller, session_id)
+
+    async def fork(self, caller: Caller, session_id: str, name: str | None, at: int | None) -> SessionInfo:
+        """The copy belongs to the owner of the original."""
+        async with self._one_more(self.owner_of(await self._top_level(caller, session_id)) or ""):
+            copy = await (await self.open(caller, session_id)).fork(name, at)
+        return await copy.info()
+
+    async def delete(self, caller: Caller, session_id: str) -> None:
+        owner = self.owner_of(await self._top_level(caller, session_id)) or ""
+        await self.agent.delete(session_id)
+        self._stored[owner] -= 1
+
+    @contextlib.asynccontextmanager
+    async def _one_more(self, owner: str) -> AsyncIterator[None]:
+        if not self._counted_at or time.monotonic() > self._counted_at + _RECOUNT_SECONDS:
+            began, counts = self._counted_at, Counter(self.owner_of(info) or "" for info in await self._all())
+            if began == self._counted_at:  # or another request has counted meanwhile, and added to its count
+                self._stored, self._counted_at = counts, time.monotonic()
+        if self._stored[owner] >= self.limits.sessions:
+            raise TooManyError(f"{owner!r} has {self.limits.sessions:,} sessions, which is the limit. Delete some.")
+        self._stored[owner] += 1
+        try:
+            yield
+        except BaseException:
+            self._stored[owner] -= 1
+            raise
+
+    # Their turns
+
+    async def send(
+        self,
+        caller: Caller,
+        session_id: str,
+        text: str,
+        *,
+        images: Sequence[Image] = (),
+        when: Literal["next", "steer"] = "next",
+        origin: Literal["user", "event"] = "user",
+        key: str | None = None,
+    ) -> Accepted:
+        """As `Session.send`. It returns once the input is stored."""
+        split_prompt(text, images)
+        if key is not None and not (key.isprintable() and 0 < len(key) <= MAX_KEY_CHARS):
+            raise UsageError(f"A key is 1 to {MAX_KEY_CHARS} printable characters.")
+        submission = Submission(text, images, when, origin, key or new_id())
+        session = await self._with_deps(await self._top_level(caller, session_id))
+        async with self._sending.setdefault(session_id, asyncio.Lock()):
+            after = await session.between_turns(lambda control: self._admit(control, submission.input_id))
+            self._require_open()
+            return Accepted(await self.dispatcher.send(session, submission), submission.input_id, after)
+
+    async def _admit(self, control: Control, input_id: str) -> int:
+        """Check that there is room in the queue, and return the seq after which the input's turn is to be found."""
+        log = control.log
+        if turn_id := log.state.inputs.get(input_id):
+            return next(entry.seq for entry in await log.store.read(log.id) if entry.turn_id == turn_id) - 1
+        seq, queued = log.state.seq, [mail.id for mail in await log.store.inbox(log.id) if isinstance(mail, Input)]
+        if len(queued) >= self.limits.queue and input_id not in queued:
+            raise TooManyError(
+                f"{len(queued)} inputs are waiting in this session, which is the limit. Wait, or cancel."
+            )
+        return seq
+
+    async def cancel(self, caller: Caller, session_id: str) -> Result | None:
+        """As `Session.cancel`: queued inputs come back in the result."""
+        await self._top_level(caller, session_id)
+        return await (await self.open(caller, session_id)).cancel()
+
+    async def answer(
+        self,
+        caller: Caller,
+        session_id: str,
+        question_id: str,
+        *,
+        allow: bool | None = None,
+        always: bool = False,
+        text: str = "",
+    ) -> None:
+        """Store an answer. The turn goes on by itself once no question is left."""
+        session = await self._with_deps(await self._top_level(caller, session_id))
+        await session.answer(question_id, allow=allow, always=always, text=text)
+        await self.dispatcher.wake(session)
+
+    async def resume(self, caller: Caller, session_id: str) -> None:
+        """Try again a turn that failed or ran out of budget."""
+        session = await self._with_deps(await self._top_level(caller, session_id))
+        if not await session.between_turns(_is_resumable):
+            raise UsageError(f"Session {session_id!r} has no unfinished turn. Send it a prompt.")
+        await self.dispatcher.wake(session, retry=True)
+
+    async def subscribe(
+        self, caller: Caller, session_id: str, after: int | None, *, follow: bool = True, replay_deltas: bool = False
+    ) -> Subscription:
+        """The entries after a seq, or with None from now on, and then live events. Use it in a `with` block.
+
+        Without `follow` it ends once the session is at rest. `replay_deltas` adds the start of an unfinished reply.
+        """
+        session = await self.open(caller, session_id)
+        own = self._subscriptions[caller.name]
+        if len(own) >= self.limits.streams:
+            raise TooManyError(f"This token has {len(own):,} open streams, which is the limit. Close some.")
+        own.add(subscription := Subscription(session, follow=follow, on_close=own.discard))
+        try:
+            await subscription.start(after, replay_deltas=replay_deltas)
+        except BaseException:
+            subscription.close()
+            raise
+        return subscription
+
+
+async def _is_resumable(control: Control) -> bool:
+    return control.log.state.turn is not None and control.log.state.turn.resumable
