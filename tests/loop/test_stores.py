@@ -1,5 +1,6 @@
 """Every store keeps the same contract."""
 
+import asyncio
 import os
 import sqlite3
 import stat
@@ -8,18 +9,29 @@ from decimal import Decimal
 
 import pytest
 from helpers import collect
+from servers import postgres  # noqa: F401
 
 from turnwheel import Agent, SessionBusyError, SessionInfo, SessionNotFoundError, StoreError, tool
 from turnwheel.core.events import Notice
 from turnwheel.core.inbox import Input
-from turnwheel.core.store import Spend, Summary
+from turnwheel.core.store import Note, Spend, Summary
 from turnwheel.stores import database, open_store
 from turnwheel.testing import Reply, ScriptedModel, call
 
+ODD = "nul \0, 'quotes\" and %(names)s \\ \U0001f600 " + "".join(map(chr, range(0x4E00, 0x5E00)))
+ON_POSTGRES = pytest.param("postgres", marks=[pytest.mark.live, pytest.mark.xdist_group("cluster")])
 
-@pytest.fixture(params=["memory", "sqlite"])
-async def store(request, tmp_path):
-    store = open_store(tmp_path / "s.db" if request.param == "sqlite" else None)
+
+@pytest.fixture(params=["memory", "sqlite", ON_POSTGRES])
+def where(request, tmp_path):
+    if request.param == "postgres":
+        return request.getfixturevalue("postgres").new_database()
+    return tmp_path / "s.db" if request.param == "sqlite" else None
+
+
+@pytest.fixture
+async def store(where):
+    store = open_store(where)
     assert await store.create(SessionInfo.new("s"))
     yield store
     await store.close()
@@ -84,6 +96,112 @@ async def test_the_ledger_is_exact_and_refuses_what_would_pass_a_limit(store):
     assert [await store.charge("d", Spend(1, Decimal("0.1")), **limit) for _ in range(4)] == [True] * 3 + [False]
     assert not await store.charge("d", Spend(98), **limit)
     assert (await store.spent("d"), await store.spent("e")) == (Spend(3, Decimal("0.3")), Spend())
+
+
+async def test_of_many_at_once_one_owns_and_none_passes_the_limit(store):
+    tokens = await asyncio.gather(*(store.acquire("s") for _ in range(12)))
+    (token,) = set(tokens) - {None}
+    assert tokens.count(token) == 1
+    await store.release("s", token)
+    charged = await asyncio.gather(*(store.charge("d", Spend(10), max_tokens=75) for _ in range(20)))
+    assert (sum(charged), await store.spent("d")) == (7, Spend(70))
+    assert await store.charge("d", Spend(-70))
+    assert not await store.charge("e", Spend(76), max_tokens=75)
+    assert (await store.spent("d"), await store.spent("e")) == (Spend(), Spend())
+
+
+@pytest.mark.parametrize("ticks", [0, 1, 2, 5])
+async def test_a_write_that_is_cancelled_either_returns_or_has_stored_nothing(store, ticks):
+    token, returned = await store.acquire("s"), []
+
+    async def write():
+        await store.append("s", token, [note(1)], expected_seq=0)
+        returned.append(note(1))
+        await asyncio.Event().wait()
+
+    writing = asyncio.create_task(write())
+    for _ in range(ticks):
+        await asyncio.sleep(0)
+    writing.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await writing
+    await store.release("s", token)
+    assert await store.read("s") == returned
+
+
+async def test_a_listing_has_each_sessions_summary_and_the_latest_first(store):
+    made = SessionInfo.new("copy", owner="ada", workspace="/w", parent="s", branch="b", title="Copied", turns=2)
+    await store.create(made, [note(1), note(4)])
+    assert await store.sessions() == [made, await store.info("s")]
+    assert [(entry.session_id, entry.seq) for entry in await store.read("copy")] == [("copy", 1), ("copy", 4)]
+    token, later = await store.acquire("s"), Notice("", seq=1, at=made.updated_at + 1)
+    await store.append("s", token, [later], expected_seq=0, summary=Summary("waiting", ODD, 1, Decimal("0.25")))
+    await store.release("s", token)
+    info = (await store.sessions())[0]
+    assert (info.id, info.state, info.title, info.cost_usd) == ("s", "waiting", ODD, Decimal("0.25"))
+    assert (info.updated_at, await store.read("s", after=10**30)) == (later.at, [])
+
+
+@pytest.mark.parametrize("name", ["missing", "nul\0", "\ud800"])
+async def test_a_session_that_does_not_exist_is_not_found(store, name):
+    assert await store.info(name) is None
+    for call_store in (store.read, store.inbox, store.acquire, store.settings, store.delete):
+        with pytest.raises(SessionNotFoundError):
+            await call_store(name)
+    for call_store, argument in ((store.post, Input("", "next")), (store.put_blob, b""), (store.save_settings, {})):
+        with pytest.raises(SessionNotFoundError):
+            await call_store(name, argument)
+
+
+async def test_any_text_comes_back_as_it_went_in(store):
+    await store.post("s", mail := Input(ODD, "next", id=ODD))
+    assert (await store.inbox("s"), await store.settings("s")) == ([mail], None)
+    token = await store.acquire("s")
+    await store.append("s", token, [entry := Notice(ODD, session_id="s", seq=1)], expected_seq=0, consume=[ODD])
+    await store.release("s", token)
+    await store.save_settings("s", {ODD: [ODD]})
+    for key, value in ((ODD, 1), ("gone", 2), (ODD, {"a": ODD}), ("gone", None), ("no", False)):
+        await store.put_value(ODD, key, value)
+    await store.close()
+    assert (await store.read("s"), await store.inbox("s"), await store.settings("s")) == ([entry], [], {ODD: [ODD]})
+    assert (await store.values(ODD), await store.values("other")) == ({ODD: {"a": ODD}, "no": False}, {})
+
+
+async def test_notes_are_kept_by_scope_in_order_and_replaced_by_id(store):
+    for each in (Note("a", "Old."), Note("b", ODD), Note("a", "New.")):
+        await store.add_note("mine", each)
+    await store.add_note("theirs", Note("a", "New too."))
+    assert await store.notes("mine", None, 10) == [Note("b", ODD), Note("a", "New.")]
+    assert (await store.notes("mine", None, 1), await store.notes("mine", "old", 10)) == ([Note("b", ODD)], [])
+    assert [await store.remove_note("mine", "a") for _ in range(2)] == [True, False]
+    assert (await store.notes("mine", "new", 10), await store.notes("theirs", "new", 10)) == ([], [("a", "New too.")])
+
+
+@pytest.mark.parametrize(
+    ("query", "found"),
+    [
+        ("How do we deploy to staging?", ["staging", "friday"]),
+        ("cafe", ["coffee"]),
+        ("CAFÉ", ["coffee"]),
+        ("where is config.toml", ["path"]),
+        ("Москва", ["city"]),
+        ("what is the", []),
+        ("", []),
+        ("\" OR * NEAR( & | ! :* <-> ' \0 fridays", ["friday"]),
+    ],
+)
+async def test_notes_are_found_by_their_words_best_first(store, query, found):
+    texts = {
+        "friday": "Nothing is deployed on a Friday.",
+        "staging": "Deploying to staging needs the VPN.",
+        "coffee": "The café closes at five.",
+        "path": "Settings are in app/config.toml.",
+        "city": "Офис: москва",
+    }
+    for pair in texts.items():
+        await store.add_note("mine", Note(*pair))
+    assert [each.id for each in await store.notes("mine", query, 10)] == found
+    assert [each.id for each in await store.notes("mine", query, 1)] == found[:1]
 
 
 async def test_the_files_are_private_and_intent_is_synced_before_a_tool_runs(tmp_path, monkeypatch):

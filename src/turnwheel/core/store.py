@@ -3,15 +3,15 @@
 import hashlib
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from decimal import Decimal
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from msgspec import Struct
 
 from turnwheel.core.errors import StoreError, UsageError
-from turnwheel.core.events import Entry
+from turnwheel.core.events import Entry, Event
 from turnwheel.core.inbox import Mail
 from turnwheel.core.state import Activity
 
@@ -73,15 +73,38 @@ class StaleWriteError(StoreError):
         super().__init__(f"This process no longer owns session {session_id!r}, so it cannot write to it.")
 
 
+Watcher = Callable[[int, Event | None], None]
+"""Takes the seq of an entry and the event that came after it. With no event, there may be news to read in the store."""
+
+
+class Relay(Protocol):
+    """Carries events from a session's owner to other processes, in order. It may drop any: the log has the entries."""
+
+    def send(self, session_id: str, after: int, event: Event | None) -> None:
+        """Never waits. The store sends each entry itself."""
+
+    def watch(self, session_id: str, watcher: Watcher) -> None:
+        """Call a bound method on this event loop, for as long as its object lives. Asking again changes nothing."""
+
+
 class Store(ABC):
     """Logs, with what must be shared between the processes that use them.
 
     Each write is atomic, and survives the death of the process once it returns. A write that raises, also with
-    CancelledError, has stored nothing. Naming a session that does not exist raises SessionNotFoundError.
+    CancelledError, has stored nothing, unless its StoreError says that a server went away before it could tell. Other
+    tasks may run during any call. Naming a session that does not exist raises SessionNotFoundError.
     """
 
+    location = "memory"
+    """Where it is, for messages."""
     path: Path | None = None
     """The store's file, if it has one. Its other files have names that begin with this one's."""
+    snapshots: Path | None = None
+    """The folder for snapshots of workspaces. With none, they last only as long as this object."""
+    passwords: Sequence[str] = ()
+    """Kept from models and commands, as keys are."""
+    relay: Relay | None = None
+    """With none, other processes poll for entries and get no deltas."""
 
     @abstractmethod
     async def create(self, info: SessionInfo, entries: Sequence[Entry] = ()) -> bool:

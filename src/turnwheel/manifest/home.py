@@ -2,6 +2,10 @@
 
 import os
 from pathlib import Path
+from urllib.parse import quote
+
+from turnwheel.core.errors import UsageError
+from turnwheel.stores import POSTGRES_SCHEMES
 
 
 def home() -> Path:
@@ -12,5 +16,12 @@ def home() -> Path:
     return platformdirs.user_data_path("turnwheel").resolve()
 
 
-def store_path() -> Path:
-    return home() / "sessions.db"
+def store_path() -> Path | str:
+    """A SQLite file, or the URL of a database."""
+    named = os.environ.get("TURNWHEEL_STORE", "").strip()
+    if named.startswith(POSTGRES_SCHEMES):
+        base, _, query = named.partition("?")
+        return f"{base}?snapshots={quote(str(home() / 'snapshots'))}&{query}"  # the user's own comes later, and wins
+    if "://" in named or "=" in named:
+        raise UsageError("TURNWHEEL_STORE must be the path of a SQLite file, or a URL that starts with postgresql://.")
+    return Path(named).expanduser().resolve() if named else home() / "sessions.db"

@@ -34,7 +34,11 @@ def find(db: Connection, scope: str, query: str | None, limit: int) -> list[Note
         rows = db.execute("SELECT id, text FROM notes WHERE scope = ? ORDER BY rowid LIMIT ?", (scope, limit))
         return [Note(*row) for row in rows]
     # Each word is quoted, so that nothing in a query is taken for FTS5's own syntax.
-    words = [word for word in dict.fromkeys(re.findall(r"[^\W_]+", query[:4000].lower())) if word not in _COMMON]
-    match = " OR ".join(f'"{word}"' for word in words[:64])
+    match = " OR ".join(f'"{word}"' for word in query_words(query))
     search = "SELECT id, text FROM notes WHERE notes MATCH ? AND scope = ? ORDER BY rank LIMIT ?"
-    return [Note(*row) for row in db.execute(search, (match, scope, limit))] if words else []
+    return [Note(*row) for row in db.execute(search, (match, scope, limit))] if match else []
+
+
+def query_words(query: str) -> list[str]:
+    """Those that are worth searching for, as letters and digits only."""
+    return [word for word in dict.fromkeys(re.findall(r"[^\W_]+", query[:4000].lower())) if word not in _COMMON][:64]

@@ -10,11 +10,12 @@ from typing import Any
 import msgspec
 from msgspec.structs import asdict, replace
 
-from turnwheel.core.errors import SessionBusyError, SessionNotFoundError, StoreError
-from turnwheel.core.events import DAMAGED, Entry, Notice, entry_from_json, to_json
-from turnwheel.core.inbox import Mail, mail_from_json
+from turnwheel.core.errors import SessionBusyError, SessionNotFoundError
+from turnwheel.core.events import Entry, to_json
+from turnwheel.core.inbox import Mail
 from turnwheel.core.store import Note, SessionInfo, Spend, StaleWriteError, Store, Summary, blob_id
 from turnwheel.stores import locks, notes
+from turnwheel.stores.bodies import entry_body, read_entry, read_mail
 from turnwheel.stores.database import Database
 
 _LAST_SEQ = 2**32 - 1
@@ -26,6 +27,8 @@ _POSITION = f"SELECT number, token, (SELECT place & {_LAST_SEQ} {_LATEST}) FROM 
 class SqliteStore(Store):
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path: Path = Path(path).expanduser().resolve()
+        self.location = str(self.path)
+        self.snapshots = self.path.with_name(f"{self.path.name}-snapshots")
         self._db = Database(self.path)
         self._lock_file = self.path.with_name(f"{self.path.name}-owners")
         self._owned: dict[tuple[str, int], int] = {}
@@ -80,10 +83,7 @@ class SqliteStore(Store):
             query = "SELECT place, at, CAST(body AS BLOB) FROM entries WHERE place > ? AND place <= ? ORDER BY place"
             return db.execute(query, (base + min(max(after, 0), _LAST_SEQ), base + _LAST_SEQ)).fetchall()
 
-        return [
-            replace(_decode(body), session_id=session_id, seq=place & _LAST_SEQ, at=at)
-            for place, at, body in await self._db.run(read)
-        ]
+        return [read_entry(body, session_id, place & _LAST_SEQ, at) for place, at, body in await self._db.run(read)]
 
     async def acquire(self, session_id: str) -> int | None:
         taken: set[int] = set()
@@ -146,10 +146,7 @@ class SqliteStore(Store):
     async def inbox(self, session_id: str) -> list[Mail]:
         query = "SELECT body FROM inbox WHERE session = ? ORDER BY arrival"
         rows = await self._db.run(lambda db: db.execute(query, (_number(db, session_id),)).fetchall())
-        try:
-            return [mail_from_json.decode(body) for (body,) in rows]
-        except ValueError as error:
-            raise StoreError(f"The inbox of session {session_id!r} is damaged. Fork the session to go on.") from error
+        return [read_mail(body, session_id) for (body,) in rows]
 
     async def sessions_with_mail(self) -> set[str]:
         query = "SELECT id FROM sessions WHERE number IN (SELECT session FROM inbox)"
@@ -231,17 +228,8 @@ def _number(db: Connection, session_id: str) -> int:
 
 
 def _insert(db: Connection, number: int, entries: Sequence[Entry]) -> None:
-    rows = [
-        ((number << 32) + each.seq, each.at, to_json(replace(each, session_id="", seq=0, at=0.0))) for each in entries
-    ]
+    rows = [((number << 32) + each.seq, each.at, entry_body(each)) for each in entries]
     db.executemany("INSERT INTO entries VALUES (?, ?, ?)", rows)
-
-
-def _decode(body: bytes) -> Entry:
-    try:
-        return entry_from_json.decode(body)
-    except ValueError as error:
-        return Notice(f"This entry is damaged, and was passed over: {error}", DAMAGED)
 
 
 def _spent(db: Connection, day: str) -> Spend:

@@ -1,0 +1,27 @@
+"""Entries and mail as a database's rows hold them."""
+
+from msgspec.structs import replace
+
+from turnwheel.core.errors import StoreError
+from turnwheel.core.events import DAMAGED, Entry, Notice, entry_from_json, to_json
+from turnwheel.core.inbox import Mail, mail_from_json
+
+
+def entry_body(entry: Entry) -> bytes:
+    """Without what has a column of its own."""
+    return to_json(replace(entry, session_id="", seq=0, at=0.0))
+
+
+def read_entry(body: bytes | str, session_id: str, seq: int, at: float) -> Entry:
+    try:
+        entry = entry_from_json.decode(body)
+    except ValueError as error:
+        entry = Notice(f"This entry is damaged, and was passed over: {error}", DAMAGED)
+    return replace(entry, session_id=session_id, seq=seq, at=at)
+
+
+def read_mail(body: bytes | str, session_id: str) -> Mail:
+    try:
+        return mail_from_json.decode(body)
+    except ValueError as error:
+        raise StoreError(f"The inbox of session {session_id!r} is damaged. Fork the session to go on.") from error

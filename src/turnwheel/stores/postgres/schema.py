@@ -1,0 +1,102 @@
+"""The tables, as the migrations that make them. A released migration never changes: add another."""
+
+from typing import Any
+
+from psycopg import Connection
+
+from turnwheel.core.errors import StoreError
+from turnwheel.core.events import FORMAT_VERSION
+
+_MIGRATION_LOCK = 0x54574845  # "TWHE"
+
+# PostgreSQL's text cannot hold a NUL, and its indexes cannot hold a long key. So whatever came from outside is stored
+# as JSON, and is looked up by its digest.
+MIGRATIONS = [
+    """
+    CREATE TABLE about (
+        migrations integer NOT NULL,
+        format integer NOT NULL,
+        channel text NOT NULL  -- any role may LISTEN, so the name is known only to those that can read the logs
+    );
+    INSERT INTO about VALUES (0, 0, 'turnwheel_' || replace(gen_random_uuid()::text, '-', ''));
+    CREATE TABLE sessions (
+        number bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+        id text NOT NULL UNIQUE,
+        info text NOT NULL,
+        summary text,
+        settings text,
+        seq bigint NOT NULL,
+        updated_at float8 NOT NULL,
+        token bigint,
+        lease interval,
+        renewed_at timestamptz
+    ) WITH (fillfactor = 70);
+    CREATE TABLE entries (
+        session bigint REFERENCES sessions ON DELETE CASCADE,
+        seq bigint,
+        at float8 NOT NULL,
+        body text NOT NULL,
+        PRIMARY KEY (session, seq)
+    );
+    CREATE TABLE inbox (
+        session bigint REFERENCES sessions ON DELETE CASCADE,
+        id bytea,
+        arrival bigint GENERATED ALWAYS AS IDENTITY,
+        body text NOT NULL,
+        PRIMARY KEY (session, id)
+    );
+    CREATE TABLE blobs (id text PRIMARY KEY, data bytea NOT NULL);
+    CREATE TABLE blob_users (
+        session bigint REFERENCES sessions ON DELETE CASCADE,
+        blob text REFERENCES blobs,
+        PRIMARY KEY (session, blob)
+    );
+    CREATE INDEX ON blob_users (blob);
+    CREATE TABLE scoped (
+        scope bytea,
+        key bytea,
+        arrival bigint GENERATED ALWAYS AS IDENTITY,
+        pair text NOT NULL,
+        PRIMARY KEY (scope, key)
+    );
+    CREATE TABLE notes (
+        scope bytea,
+        id bytea,
+        arrival bigint GENERATED ALWAYS AS IDENTITY,
+        note text NOT NULL,
+        words tsvector NOT NULL,
+        PRIMARY KEY (scope, id)
+    );
+    CREATE TABLE spend (day text PRIMARY KEY, tokens bigint NOT NULL, usd numeric NOT NULL);
+    CREATE TABLE receipts (writer uuid PRIMARY KEY, serial bigint NOT NULL, outcome boolean, at timestamptz NOT NULL)
+    """,
+]
+
+
+def migrate(db: Connection[Any], location: str) -> None:
+    """Bring the tables up to date, all at once or not at all. Any number of processes may try together."""
+    if _applied(db, location) == (len(MIGRATIONS), FORMAT_VERSION):
+        return
+    if db.info.parameter_status("server_encoding") != "UTF8":
+        raise StoreError(f"The database {location} is not in UTF-8. Make one with `createdb --encoding=UTF8`.")
+    with db.transaction():
+        db.execute("SET LOCAL idle_in_transaction_session_timeout = '10s'")  # in case this process freezes
+        db.execute("SELECT pg_advisory_xact_lock(%s)", [_MIGRATION_LOCK])
+        # IF NOT EXISTS would need the right to create a schema, even where one was made for us.
+        if not db.execute("SELECT FROM pg_namespace WHERE nspname = 'turnwheel'").rowcount:
+            db.execute("CREATE SCHEMA turnwheel")
+        for migration in MIGRATIONS[_applied(db, location)[0] :]:
+            db.execute(migration)
+        db.execute("UPDATE about SET migrations = %s, format = %s", [len(MIGRATIONS), FORMAT_VERSION])
+
+
+def _applied(db: Connection[Any], location: str) -> tuple[int, int]:
+    tables = {name for (name,) in db.execute("SELECT tablename FROM pg_tables WHERE schemaname = 'turnwheel'")}
+    if not tables:
+        return 0, 0
+    if "about" not in tables:
+        raise StoreError(f"The schema `turnwheel` of {location} has another program's tables. Use another database.")
+    [(migrations, version)] = db.execute("SELECT migrations, format FROM turnwheel.about").fetchall()
+    if migrations > len(MIGRATIONS) or version > FORMAT_VERSION:
+        raise StoreError(f"The store {location} was written by a newer Turnwheel. Upgrade to open it.")
+    return migrations, version

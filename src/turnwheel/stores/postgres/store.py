@@ -1,0 +1,280 @@
+"""The store's operations, each as one statement."""
+
+import asyncio
+import contextlib
+import hashlib
+import re
+import secrets
+import time
+import unicodedata
+from collections.abc import Collection, Sequence
+from datetime import timedelta
+from decimal import Decimal
+from typing import Any
+
+import msgspec
+from msgspec.structs import asdict, replace
+
+from turnwheel.core.errors import SessionBusyError, SessionNotFoundError, StoreError
+from turnwheel.core.events import Entry, to_json
+from turnwheel.core.inbox import Mail
+from turnwheel.core.store import Note, SessionInfo, Spend, StaleWriteError, Store, Summary, blob_id
+from turnwheel.stores.bodies import entry_body, read_entry, read_mail
+from turnwheel.stores.notes import query_words
+from turnwheel.stores.postgres.address import Address
+from turnwheel.stores.postgres.leases import HELD, Leases
+from turnwheel.stores.postgres.relay import NotifyRelay
+from turnwheel.stores.postgres.server import Row, Server
+
+HANDOVER_SECONDS = 0.5
+_LAST_SEQ = 2**63 - 1
+_INFO = f"SELECT info, summary, updated_at, {HELD} FROM sessions"
+_ADD_ENTRIES = """added AS (
+    INSERT INTO entries SELECT number, new.*
+    FROM changed, unnest(%(seqs)b::bigint[], %(ats)b::float8[], %(bodies)b::text[]) AS new
+)"""
+_MAX_INDEXED_CHARS = 100_000  # a tsvector holds a megabyte
+
+
+class PostgresStore(Store):
+    relay: NotifyRelay
+
+    def __init__(self, url: str) -> None:
+        address = Address.parse(url)
+        self.location, self.snapshots, self.passwords = str(address), address.snapshots, address.passwords
+        self.lease = timedelta(seconds=address.lease_seconds)
+        self._server = Server(address)
+        self._leases = Leases(self._server, address.lease_seconds)
+        self.relay = NotifyRelay(self._server)
+
+    async def _rows(self, session_id: str, query: str, /, **values: Any) -> list[Row]:
+        """The rows of a query that may use the session's columns. Its first column is never NULL."""
+        joined = f"SELECT found.* FROM sessions LEFT JOIN LATERAL ({query}) AS found ON true WHERE sessions.id = %(id)s"
+        if not (rows := await self._server.read(joined, id=_checked(session_id), **values)):
+            raise SessionNotFoundError(session_id)
+        return [] if rows[0][0] is None else rows
+
+    async def _change(self, session_id: str, steps: str, /, **values: Any) -> bool:
+        """Whether the step named `changed` gave a row."""
+        outcome = "SELECT EXISTS (SELECT FROM changed) FROM sessions WHERE id = %(id)s"
+        if (changed := await self._server.write(steps, outcome, id=_checked(session_id), **values)) is None:
+            raise SessionNotFoundError(session_id)
+        return changed
+
+    async def _change_unowned(self, session_id: str, steps: str, /, **values: Any) -> bool:
+        """An owner with no turn running is about to leave. Whoever has just seen its result must not find it busy."""
+        give_up = time.monotonic() + HANDOVER_SECONDS
+        while not await self._change(session_id, steps, **values):
+            info = await self.info(session_id)
+            if time.monotonic() > give_up or (info and info.state == "running" and not info.interrupted):
+                return False
+            await asyncio.sleep(0.01)
+        return True
+
+    async def create(self, info: SessionInfo, entries: Sequence[Entry] = ()) -> bool:
+        steps = f"""changed AS (
+            INSERT INTO sessions (id, info, seq, updated_at) VALUES (%(id)s, %(info)s, %(seq)s, %(at)s)
+            ON CONFLICT (id) DO NOTHING RETURNING number
+        ), {_ADD_ENTRIES}"""
+        seq, at = (entries[-1].seq, entries[-1].at) if entries else (0, 0.0)
+        values = {"id": info.id, "info": _json(info), "seq": seq, "at": max(info.updated_at, at), **_columns(entries)}
+        return bool(await self._server.write(steps, "SELECT EXISTS (SELECT FROM changed)", **values))
+
+    async def info(self, session_id: str) -> SessionInfo | None:
+        rows = await self._server.read(f"{_INFO} WHERE id = %(id)s", id=session_id) if session_id.isprintable() else []
+        return _info(*rows[0]) if rows else None
+
+    async def sessions(self) -> list[SessionInfo]:
+        return [_info(*row) for row in await self._server.read(f"{_INFO} ORDER BY updated_at DESC")]
+
+    async def delete(self, session_id: str) -> None:
+        steps = f"""changed AS (DELETE FROM sessions WHERE id = %(id)s AND NOT {HELD} RETURNING number),
+        used AS (DELETE FROM blob_users USING changed WHERE session = number RETURNING session, blob),
+        freed AS (
+            DELETE FROM blobs USING used WHERE id = used.blob
+            AND NOT EXISTS (SELECT FROM blob_users AS other WHERE other.blob = id AND other.session <> used.session)
+        )"""
+        if not await self._change_unowned(session_id, steps):
+            raise SessionBusyError(session_id)
+
+    async def read(self, session_id: str, after: int = 0) -> list[Entry]:
+        query = "SELECT seq, at, body FROM entries WHERE session = number AND seq > %(after)s::bigint ORDER BY seq"
+        rows = await self._rows(session_id, query, after=min(max(after, 0), _LAST_SEQ))
+        return [read_entry(body, session_id, seq, at) for seq, at, body in rows]
+
+    async def acquire(self, session_id: str) -> int | None:
+        steps = f"""changed AS (
+            UPDATE sessions SET token = %(token)s, lease = %(lease)s, renewed_at = now()
+            WHERE id = %(id)s AND NOT {HELD} RETURNING number
+        )"""
+        token = secrets.randbits(63)  # a count would start again in a session that was deleted and made anew
+        if not await self._change_unowned(session_id, steps, token=token, lease=self.lease):
+            return None
+        self._leases.keep(session_id, token)
+        return token
+
+    async def release(self, session_id: str, token: int) -> None:
+        if self._leases.drop(token):
+            steps = "changed AS (UPDATE sessions SET token = NULL WHERE id = %(id)s AND token = %(token)s)"
+            with contextlib.suppress(StoreError):  # the lease will run out by itself
+                await self._server.write(steps, id=session_id, token=token)
+            self.relay.send(session_id, 0, None)
+
+    async def append(
+        self,
+        session_id: str,
+        token: int,
+        entries: Sequence[Entry],
+        *,
+        expected_seq: int,
+        consume: Collection[str] = (),
+        summary: Summary | None = None,
+    ) -> None:
+        steps = f"""changed AS (
+            UPDATE sessions SET seq = %(seq)s, updated_at = greatest(updated_at, %(at)s), renewed_at = now(),
+                summary = coalesce(%(summary)s, summary)
+            WHERE id = %(id)s AND token = %(token)s AND seq = %(expected)s RETURNING number
+        ), {_ADD_ENTRIES},
+        consumed AS (DELETE FROM inbox USING changed WHERE session = number AND id = ANY(%(consume)b::bytea[]))"""
+        seq, at = (entries[-1].seq, entries[-1].at) if entries else (expected_seq, 0.0)
+        values = {"seq": seq, "at": at, "summary": summary and _json(summary), "consume": list(map(_digest, consume))}
+        if not await self._change(session_id, steps, token=token, expected=expected_seq, **values, **_columns(entries)):
+            raise StaleWriteError(session_id)
+        for entry in entries:
+            self.relay.send(session_id, entry.seq - 1, entry)
+
+    async def flush(self) -> None:
+        """Every commit has been flushed. A cancel that came during the last one lands here, before a tool starts."""
+        await asyncio.sleep(0)
+
+    async def post(self, session_id: str, mail: Mail) -> None:
+        steps = """changed AS (
+            INSERT INTO inbox (session, id, body) SELECT number, %(mail)s, %(body)s FROM sessions WHERE id = %(id)s
+            ON CONFLICT DO NOTHING RETURNING session
+        )"""
+        await self._change(session_id, steps, mail=_digest(mail.id), body=_json(mail))
+
+    async def inbox(self, session_id: str) -> list[Mail]:
+        rows = await self._rows(session_id, "SELECT body FROM inbox WHERE session = number ORDER BY arrival")
+        return [read_mail(body, session_id) for (body,) in rows]
+
+    async def sessions_with_mail(self) -> set[str]:
+        query = "SELECT id FROM sessions WHERE number IN (SELECT session FROM inbox)"
+        return {session_id for (session_id,) in await self._server.read(query)}
+
+    async def put_blob(self, session_id: str, data: bytes) -> str:
+        steps = """changed AS (SELECT number FROM sessions WHERE id = %(id)s),
+        kept AS (INSERT INTO blobs SELECT %(blob)s, %(data)b FROM changed ON CONFLICT DO NOTHING),
+        used AS (INSERT INTO blob_users SELECT number, %(blob)s FROM changed ON CONFLICT DO NOTHING)"""
+        await self._change(session_id, steps, blob=(blob := blob_id(data)), data=data)
+        return blob
+
+    async def get_blob(self, session_id: str, blob: str) -> bytes | None:
+        query = "SELECT data FROM blob_users JOIN blobs ON blob = blobs.id WHERE session = number AND blob = %(blob)s"
+        rows = await self._rows(session_id, query, blob=blob if blob.isprintable() else "")
+        return bytes(rows[0][0]) if rows else None
+
+    async def settings(self, session_id: str) -> dict[str, Any] | None:
+        rows = await self._rows(session_id, "SELECT settings")
+        return msgspec.json.decode(rows[0][0], type=dict[str, Any]) if rows else None
+
+    async def save_settings(self, session_id: str, settings: dict[str, Any]) -> None:
+        steps = "changed AS (UPDATE sessions SET settings = %(settings)s WHERE id = %(id)s RETURNING number)"
+        await self._change(session_id, steps, settings=_json(settings))
+
+    async def values(self, scope: str) -> dict[str, Any]:
+        query = "SELECT pair FROM scoped WHERE scope = %(scope)s ORDER BY arrival"
+        return dict(msgspec.json.decode(pair) for (pair,) in await self._server.read(query, scope=_digest(scope)))
+
+    async def put_value(self, scope: str, key: str, value: Any) -> None:
+        remove = "changed AS (DELETE FROM scoped WHERE scope = %(scope)s AND key = %(key)s)"
+        put = """changed AS (
+            INSERT INTO scoped (scope, key, pair) VALUES (%(scope)s, %(key)s, %(pair)s)
+            ON CONFLICT (scope, key) DO UPDATE SET pair = excluded.pair, arrival = DEFAULT
+        )"""
+        steps = remove if value is None else put
+        await self._server.write(steps, scope=_digest(scope), key=_digest(key), pair=_json([key, value]))
+
+    async def notes(self, scope: str, query: str | None, limit: int) -> list[Note]:
+        every = "SELECT note FROM notes WHERE scope = %(scope)s ORDER BY arrival LIMIT %(limit)s"
+        best = """SELECT note FROM notes, to_tsquery('english', %(words)s) AS wanted
+            WHERE scope = %(scope)s AND words @@ wanted
+            ORDER BY ts_rank(words, wanted, 1) DESC, arrival LIMIT %(limit)s"""
+        words = " | ".join(_plain_words(" ".join(query_words(query or ""))))
+        rows = await self._server.read(every if query is None else best, scope=_digest(scope), words=words, limit=limit)
+        return [msgspec.json.decode(note, type=Note) for (note,) in rows]
+
+    async def add_note(self, scope: str, note: Note) -> None:
+        steps = """changed AS (
+            INSERT INTO notes (scope, id, note, words)
+            VALUES (%(scope)s, %(id)s, %(note)s, to_tsvector('english', %(words)s))
+            ON CONFLICT (scope, id) DO UPDATE SET note = excluded.note, words = excluded.words, arrival = DEFAULT
+        )"""
+        words = " ".join(_plain_words(note.text[:_MAX_INDEXED_CHARS]))
+        await self._server.write(steps, scope=_digest(scope), id=_digest(note.id), note=_json(note), words=words)
+
+    async def remove_note(self, scope: str, note_id: str) -> bool:
+        steps = "changed AS (DELETE FROM notes WHERE scope = %(scope)s AND id = %(id)s RETURNING id)"
+        outcome = "SELECT EXISTS (SELECT FROM changed)"
+        return bool(await self._server.write(steps, outcome, scope=_digest(scope), id=_digest(note_id)))
+
+    async def spent(self, day: str) -> Spend:
+        rows = await self._server.read("SELECT tokens, usd FROM spend WHERE day = %(day)s", day=day)
+        return Spend(*rows[0]) if rows else Spend()
+
+    async def charge(
+        self, day: str, amount: Spend, *, max_tokens: int | None = None, max_usd: Decimal | None = None
+    ) -> bool:
+        # A day with no row has spent nothing. With no max, a comparison gives NULL.
+        steps = """changed AS (
+            INSERT INTO spend SELECT %(day)s, %(tokens)s, %(usd)s
+            WHERE %(fits_alone)s OR EXISTS (SELECT FROM spend WHERE day = %(day)s)
+            ON CONFLICT (day) DO UPDATE SET tokens = spend.tokens + excluded.tokens, usd = spend.usd + excluded.usd
+            WHERE (spend.tokens + excluded.tokens > %(max_tokens)s::numeric
+                OR spend.usd + excluded.usd > %(max_usd)s::numeric) IS NOT TRUE
+            RETURNING day
+        )"""
+        limits = {"max_tokens": max_tokens, "max_usd": max_usd, "fits_alone": amount.within(max_tokens, max_usd)}
+        outcome = "SELECT EXISTS (SELECT FROM changed)"
+        return bool(await self._server.write(steps, outcome, day=day, **amount._asdict(), **limits))
+
+    async def close(self) -> None:
+        try:
+            await self.relay.close()
+        finally:
+            self._server.close()
+
+
+def _checked(session_id: str) -> str:
+    if not session_id.isprintable():
+        raise SessionNotFoundError(session_id)
+    return session_id
+
+
+def _json(value: object) -> str:
+    return to_json(value).decode()
+
+
+def _digest(key: str) -> bytes:
+    return hashlib.sha256(key.encode(errors="surrogatepass")).digest()
+
+
+def _columns(entries: Sequence[Entry]) -> dict[str, list[Any]]:
+    return {
+        "seqs": [entry.seq for entry in entries],
+        "ats": [float(entry.at) for entry in entries],
+        "bodies": [entry_body(entry).decode() for entry in entries],
+    }
+
+
+def _info(body: str, summary: str | None, updated_at: float, held: bool) -> SessionInfo:
+    info = msgspec.json.decode(body, type=SessionInfo)
+    if summary:
+        info = replace(info, **asdict(msgspec.json.decode(summary, type=Summary)))
+    return replace(info, updated_at=updated_at, interrupted=info.state == "running" and not held)
+
+
+def _plain_words(text: str) -> list[str]:
+    """Letters and digits without accents, so that PostgreSQL's parser splits a text as SQLite's does."""
+    bare = "".join(char for char in unicodedata.normalize("NFKD", text.lower()) if not unicodedata.combining(char))
+    return re.findall(r"[^\W_]+", bare)
