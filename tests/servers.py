@@ -1,113 +1,98 @@
-"""Real servers of the tests' own, on loopback and in temporary folders."""
+"""Real servers on loopback: in the test's own event loop, or as a process."""
 
 import contextlib
-import itertools
-import os
-import secrets
-import shutil
-import signal
-import socket
-import subprocess
-import tempfile
-from pathlib import Path
+import json
+import re
 
-import psycopg
-import pytest
-from helpers import require_program, wait_for
+import httpx
+from helpers import wait_for
+
+from turnwheel.serve import Server
+from turnwheel.serve.listening import bind, listening
+
+TOKENS = {name: f"the-token-of-{name}-0123456789" for name in ("alice", "bob", "admin")}
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+def bearer(name):
+    return {"Authorization": f"Bearer {TOKENS[name]}"}
 
 
-def postgres_programs():
-    """Debian keeps them off the path."""
-    installed = sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb"), key=lambda path: float(path.parts[-3]))
-    return (installed[-1] if installed else Path(require_program("initdb")).resolve()).parent
+class Client(httpx.AsyncClient):
+    """Alice's, unless a request is given other headers."""
+
+    def __init__(self, url, name="alice"):
+        super().__init__(base_url=url, headers=bearer(name), timeout=30, verify=False, trust_env=False)
+        self.url = url
+
+    async def ok(self, method, path, status=None, *, by=None, **body):
+        """The JSON that a request under /v1 gives. It must succeed, or have this status."""
+        response = await self.request(method, f"/v1{path}", json=body or None, headers=by and bearer(by))
+        assert response.status_code == status if status else response.is_success, (response, response.text)
+        return response.json() if response.content else None
+
+    async def new(self, by=None):
+        """The path of a new session."""
+        return f"/sessions/{(await self.ok('POST', '/sessions', 201, by=by))['id']}"
+
+    @contextlib.asynccontextmanager
+    async def watching(self, session, headers=None, **query):
+        async with self.stream("GET", f"/v1{session}/events", params=query, headers=headers) as response:
+            assert response.status_code == 200, await response.aread()
+            async with contextlib.aclosing(response.aiter_lines()) as lines:
+                yield Stream(lines)
+
+    async def events(self, session, after=0):
+        """All of them, once the session is at rest."""
+        async with self.watching(session, after=after, follow=False) as stream:
+            return await stream.until(None)
+
+    async def turn(self, session, text="Go.", **fields):
+        """Send a prompt, and return the last result."""
+        sent = await self.ok("POST", f"{session}/send", 202, text=text, **fields)
+        return only(await self.events(session, sent["after"]), "result")[-1]
 
 
-class Postgres:
-    def __init__(self, folder):
-        self.programs, self.folder, self.port = postgres_programs(), folder, free_port()
-        self.password, self._names = secrets.token_hex(12), itertools.count()
-        # It refuses to run as root.
-        self._as = {"cwd": folder} | ({"user": "nobody", "extra_groups": []} if os.geteuid() == 0 else {})
-        (folder / "password").write_text(self.password)
-        if "user" in self._as:
-            for path in (folder, folder / "password"):
-                shutil.chown(path, "nobody")
-        options = ["--username=test", "--auth=password", "--pwfile=password", "--encoding=UTF8", "--no-locale", "-N"]
-        subprocess.run([self.programs / "initdb", *options, "data"], check=True, capture_output=True, **self._as)
-        self.start()
+class Stream:
+    def __init__(self, lines):
+        self.lines, self.last_id = lines, None
 
-    def start(self):
-        command = [self.programs / "postgres", "-D", "data", "-h", "127.0.0.1", "-p", str(self.port), "-k", ""]
-        with (self.folder / "log").open("a") as log:
-            self.process = subprocess.Popen(command, stdout=log, stderr=log, **self._as)
-        wait_for(self._answers, 60)
-
-    def _answers(self):
-        assert self.process.poll() is None, (self.folder / "log").read_text()
-        with contextlib.suppress(psycopg.OperationalError):
-            return self.sql("SELECT 1")
-
-    def crash(self):
-        """With no checkpoint, so that the next start has to recover."""
-        self.process.send_signal(signal.SIGQUIT)
-        self.process.wait()
-
-    def url(self, name="postgres"):
-        return f"postgresql://test:{self.password}@127.0.0.1:{self.port}/{name}"
-
-    def sql(self, statement, url=None):
-        with psycopg.connect((url or self.url()).partition("?")[0], autocommit=True) as db:
-            cursor = db.execute(statement)
-            return cursor.fetchall() if cursor.description else None
-
-    def new_database(self, options=""):
-        self.sql(f"CREATE DATABASE {(name := f'test{next(self._names)}')} {options}")
-        return self.url(name)
+    async def until(self, kind):
+        """The events up to the next of this type, or with None up to the end of the stream."""
+        events = []
+        async for line in self.lines:
+            if line.startswith("id: "):
+                self.last_id = line.removeprefix("id: ")
+            elif line.startswith("data: "):
+                events.append(json.loads(line.removeprefix("data: ")))
+                if events[-1]["type"] == kind:
+                    return events
+        assert kind is None, f"the stream ended with no {kind}: {events}"
+        return events
 
 
-@contextlib.contextmanager
-def running_postgres():
-    with tempfile.TemporaryDirectory(prefix="turnwheel-postgres-") as folder:  # pytest's is closed to other users
-        server = Postgres(Path(folder))
-        try:
-            yield server
-        finally:
-            server.crash()
+def only(events, kind):
+    return [event for event in events if event["type"] == kind]
 
 
-@contextlib.contextmanager
-def running_temporal():
-    """Gives its address."""
-    program, port = require_program("temporal"), free_port()
-    options = ["--headless", "--ip", "127.0.0.1", "--port", str(port), "--disable-config-file", "--disable-config-env"]
-    with tempfile.TemporaryFile() as log:
-        process = subprocess.Popen([program, "server", "start-dev", *options], stdout=log, stderr=log)
-
-        def is_ready():
-            said = os.pread(log.fileno(), 10_000, 0)
-            assert process.poll() is None, said
-            return f"127.0.0.1:{port}".encode() in said or f"localhost:{port}".encode() in said
-
-        try:
-            wait_for(is_ready, 90)
-            yield f"127.0.0.1:{port}"
-        finally:
-            process.kill()
-            process.wait()
+@contextlib.asynccontextmanager
+async def served(agent, **options):
+    """Serve an agent to alice, bob and admin, and give a `Client` of it."""
+    listener = bind("127.0.0.1", 0)
+    server = Server(agent, **{"tokens": TOKENS, "admins": ["admin"]} | options)
+    async with listening(server, listener), Client(f"http://127.0.0.1:{listener.getsockname()[1]}") as client:
+        yield client
 
 
-@pytest.fixture(scope="session")
-def postgres():
-    with running_postgres() as server:
-        yield server
+def spawn_server(cli, monkeypatch, *flags):
+    """The process of `turnwheel serve`, with the same callers, and its address."""
+    monkeypatch.setenv("TURNWHEEL_TOKENS", ",".join(f"{name}={token}" for name, token in TOKENS.items()))
+    process = cli.spawn("serve", "--port", 0, *cli.model(), *flags)
+    return process, address_of(process)
 
 
-@pytest.fixture(scope="session")
-def temporal():
-    with running_temporal() as address:
-        yield address
+def address_of(process):
+    def announced():
+        assert process.child.poll() is None, process.stderr
+        return re.search(r"Serving on (\S+)/\n", process.stderr)
+
+    return wait_for(announced, 60)[1]

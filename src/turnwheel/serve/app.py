@@ -9,11 +9,12 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import BaseRoute, Match
+from starlette.routing import Match
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from turnwheel.agent import Agent
 from turnwheel.core.errors import TurnwheelError, UsageError
+from turnwheel.serve.api import routes as api
 from turnwheel.serve.callers import Authenticate, Caller, known_tokens
 from turnwheel.serve.dispatch import Dispatcher
 from turnwheel.serve.guard import Guard, Sites
@@ -49,8 +50,7 @@ class Server:
         authenticate = _authenticator(agent, tokens, admins)
         self._service = Service(agent, name=name, version=version, limits=limits, deps=deps, dispatcher=dispatcher)
         self._started = False
-        self._public: list[BaseRoute] = []
-        private: list[BaseRoute] = []
+        self._public, private = api.routes(self._service)
         handlers: dict[Any, Any] = {TurnwheelError: _refused, HTTPException: _no_such_route}
         self._routes = Starlette(routes=[*self._public, *private], exception_handlers=handlers, lifespan=self.lifespan)
         self._routes.router.redirect_slashes = False

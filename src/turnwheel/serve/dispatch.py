@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Sequence
+from functools import partial
 from typing import Literal, NamedTuple, Protocol
 
 from turnwheel.core.control import Control
@@ -14,6 +15,8 @@ from turnwheel.core.questions import expired
 from turnwheel.core.runner import Runner
 from turnwheel.core.session import Session
 from turnwheel.serve.errors import TooManyError
+
+_BUSY_SECONDS = 2.0
 
 logger = logging.getLogger("turnwheel.serve")
 
@@ -113,12 +116,14 @@ class InProcess:
         if session.id not in self._attended and len(self._attended) + self._starting >= self._max_running:
             raise TooManyError(f"The server is running {self._max_running:,} turns, its limit. Try again shortly.")
 
-    async def _go_on(self, session: Session) -> None:
+    async def _go_on(self, session: Session) -> bool:
+        """False if another process has the session, or has died with it so lately that the store cannot tell yet."""
         if not self._closing and await session.between_turns(has_work):
             try:
                 await session.resume()
             except SessionBusyError:
-                logger.debug("Another process is running session %s", session.id)
+                return False
+        return True
 
     def _attend(self, session: Session, *, look_again: bool = False) -> None:
         if look_again:
@@ -132,12 +137,12 @@ class InProcess:
         """An answer can come just as its turn parks, and then nobody else would resume it."""
         try:
             await session.between_turns(_until_at_rest)
+            is_free = True
             while session.id in self._look_again:
                 self._look_again.remove(session.id)
-                if session.state == "waiting":
-                    await self._go_on(session)
+                is_free = session.state == "suspended" or await self._go_on(session)
                 await session.between_turns(_until_at_rest)
-            self._set_alarm(session)
+            self._set_alarm(session, _seconds_to_answer(session) if is_free else _BUSY_SECONDS)
         except SessionNotFoundError:
             logger.debug("Session %s was deleted", session.id)
         except Exception as error:  # noqa: BLE001 - it is this session's fault alone
@@ -146,12 +151,16 @@ class InProcess:
             self._look_again.discard(session.id)
             del self._attended[session.id]
 
-    def _set_alarm(self, session: Session) -> None:
-        """A question that nobody answers in time ends its turn, which has to run again to find that out."""
-        deadlines = [question.expires_at for question in session.questions if question.expires_at]
-        if deadlines and session.state == "waiting" and not self._closing:
-            delay, loop = max(min(deadlines) - time.time(), 0.1), asyncio.get_running_loop()
-            self._alarms[session.id] = loop.call_later(delay, lambda: self._attend(session, look_again=True))
+    def _set_alarm(self, session: Session, delay: float | None) -> None:
+        if delay is not None and not self._closing:
+            ring = partial(self._attend, session, look_again=True)
+            self._alarms[session.id] = asyncio.get_running_loop().call_later(delay, ring)
+
+
+def _seconds_to_answer(session: Session) -> float | None:
+    """A question that nobody answers in time ends its turn, which has to run again to find that out."""
+    deadlines = [question.expires_at for question in session.questions if question.expires_at]
+    return max(min(deadlines) - time.time(), 0.1) if deadlines and session.state == "waiting" else None
 
 
 async def _until_at_rest(runner: Control) -> None:

@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 
 from turnwheel.agent import Agent
 from turnwheel.core.control import Control
-from turnwheel.core.errors import UsageError, describe
+from turnwheel.core.errors import StoreError, UsageError, describe
 from turnwheel.core.events import Result
 from turnwheel.core.inbox import Input
 from turnwheel.core.parts import Image
@@ -95,6 +95,15 @@ class Service:
                 for subscription in subscriptions:
                     await subscription.closed.wait()
 
+    async def check(self) -> None:
+        """Raise unless requests can be served."""
+        self._require_open()
+        try:
+            await self.agent.store.info("health")
+        except StoreError as error:  # whose words are not for anyone who asks
+            logger.error("%s", error)
+            raise UnavailableError("The store cannot be read. The server's log says why.") from error
+
     async def _resume_unfinished(self) -> None:
         with_mail = await self.agent.store.sessions_with_mail()
         for info in reversed(await self._all()):
@@ -122,6 +131,7 @@ class Service:
 
     async def sessions(self, caller: Caller) -> list[SessionInfo]:
         """Most recently changed first."""
+        self._require_open()
         return [info for info in await self._all() if self._may_see(caller, info)]
 
     async def info(self, caller: Caller, session_id: str) -> SessionInfo:
