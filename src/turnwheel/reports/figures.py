@@ -1,0 +1,41 @@
+"""Numbers as reports print them."""
+
+from decimal import Decimal
+
+from turnwheel.core.parts import Usage
+
+
+def counted(number: int, unit: str) -> str:
+    return f"{number:,} {unit}{'s' * (number != 1)}"
+
+
+def dollars(amount: Decimal) -> str:
+    return f"${amount:,.{4 if amount < 1 else 2}f}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 1:
+        return f"{seconds * 1000:.0f} ms"
+    if seconds < 60:
+        return f"{seconds:.1f} s"
+    minutes = seconds // 60
+    return (
+        f"{minutes:.0f} min {seconds % 60 // 1:.0f} s"
+        if minutes < 60
+        else f"{minutes // 60:.0f} h {minutes % 60:.0f} min"
+    )
+
+
+def size(count: int) -> str:
+    return f"{count / 1e6:,.1f} MB" if count >= 1e6 else f"{count / 1e3:.0f} kB"
+
+
+def spent(usage: Usage, cost: Decimal | None) -> str:
+    cached = usage.cache_read_tokens and f"{usage.cache_read_tokens / max(1, usage.input_tokens):.0%} cached"
+    return joined(
+        f"{usage.input_tokens:,} in", cached, f"{usage.output_tokens:,} out", cost is not None and dollars(cost)
+    )
+
+
+def joined(*facts: object) -> str:
+    return " · ".join(str(fact) for fact in facts if fact)

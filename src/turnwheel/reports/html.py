@@ -1,0 +1,61 @@
+"""A session as one HTML page that loads nothing."""
+
+import base64
+from collections.abc import Iterator
+
+from turnwheel.core import events as e
+from turnwheel.core.parts import Image, image_type
+from turnwheel.core.store import Store
+from turnwheel.reports.jsonl import json_line
+from turnwheel.reports.page import asset, build_page
+from turnwheel.reports.recording import Recording, load
+
+MAX_IMAGE_BYTES = 32 * 2**20
+"""Of all images together. Later ones are only mentioned."""
+
+_BODY = """<main class="export">
+<header><h1></h1><p></p></header>
+<noscript>This page needs JavaScript. `turnwheel export --format markdown` gives plain text.</noscript>
+<div id="timeline"></div>
+</main>
+<script type="application/json" id="session">{}</script>"""
+
+
+async def export_html(store: Store, session_id: str) -> str:
+    recording = await load(store, session_id)
+    session = {
+        "id": session_id,
+        "title": recording.info.title or session_id,
+        "events": list(_events(recording)),
+        "images": await _images(store, recording),
+    }
+    # Only `<` can end a script element, or start a comment in one.
+    data = json_line(session).decode().replace("<", "\\u003c")
+    return build_page(_BODY.format(data), asset("export.js")).html
+
+
+def _events(recording: Recording) -> Iterator[e.Event]:
+    """As a live subscriber would have had them, but for the order in which children's entries come."""
+    children = dict(recording.children)
+    for entry in recording.entries:
+        if not isinstance(entry, e.Record):
+            yield entry
+        if isinstance(entry, e.ChildStarted) and (child := children.pop(entry.child_id, None)):
+            for event in _events(child):
+                yield e.ChildEvent(entry.child_id, entry.member, event) if isinstance(event, e.BaseEntry) else event
+
+
+async def _images(store: Store, recording: Recording) -> dict[str, str]:
+    urls, room = dict[str, str](), MAX_IMAGE_BYTES
+    for each in recording.family():
+        for blob in (image.blob for entry in each.entries for image in _images_in(entry) if image.blob not in urls):
+            data = await store.get_blob(each.info.id, blob)
+            if data and len(data) <= room and (media_type := image_type(data)):
+                urls[blob], room = f"data:{media_type};base64,{base64.b64encode(data).decode()}", room - len(data)
+    return urls
+
+
+def _images_in(entry: e.Entry) -> list[Image]:
+    if isinstance(entry, e.Message):
+        return [part for part in entry.parts if isinstance(part, Image)]
+    return entry.images if isinstance(entry, e.ToolFinished) else []

@@ -1,0 +1,268 @@
+// One session's events as rows. A child's events go to a thread of its own, inside the call that started it.
+
+/** Entries that are one line: its tone, its text, and anything longer that it opens to. */
+const NOTES = {
+  retry: (e) => ["warn", `Attempt ${e.attempt} failed, retried after ${duration(e.delay)}: ${e.error.message}`],
+  cache_break: (e) => ["warn", `Cache break, from ${compact(e.previous_tokens)} to ${compact(e.tokens)} cached tokens: ${e.cause}`],
+  compacted: (e) => ["info", `Compacted from ${compact(e.tokens_before)} to about ${compact(e.tokens_after)} tokens (${e.trigger}, ${e.summarizer})`, e.summary],
+  seeded: (e) => ["info", `A seed of ${count(e.proposed, "message")} was ${e.outcome}`, e.messages?.map((each) => textOf(each)).join("\n\n")],
+  model_switched: (e) => ["info", `Switched by ${e.by} to ${e.model ?? `an output cap of ${e.max_output_tokens}`}`],
+  history_stripped: (e) => ["warn", `Earlier ${e.parts} left out from here on: ${e.cause}`],
+  withdrawn: (e) => ["bad", `The input was refused: ${e.reason}`],
+  notice: (e) => ["info", e.message],
+  leased: (e) => ["info", `Leased: ${e.tools.join(", ")}`],
+  revoked: (e) => ["info", `Lease ${e.lease_id} revoked`],
+  forked: (e) => ["info", `Forked from ${e.parent} as ${e.branch}`],
+};
+const PAUSES = ["waiting", "suspended", "cancelled"];
+
+function textOf(message, type = "text") {
+  return message.parts.filter((part) => part.type === type).map((part) => part.text).join("");
+}
+
+function usageFacts({ input_tokens: input = 0, output_tokens: output = 0, cache_read_tokens: cached = 0 } = {}, cost) {
+  return joined(`${compact(input)} in`, cached && `${percent(cached / input)} cached`, `${compact(output)} out`, cost != null && dollars(cost));
+}
+
+class Thread {
+  constructor(element, timeline) {
+    Object.assign(this, { element, timeline, seq: 0, turn: null, step: null, rows: [], steps: [], turns: [], marks: {} });
+    this.totals = { input: 0, output: 0, cached: 0, cost: null, seconds: 0, calls: 0 };
+    for (const name of ["attempts", "calls", "questions", "checkpoints"]) this[name] = new Map();
+  }
+
+  add(event) {
+    if (event.seq) {
+      if (event.seq <= this.seq) return; // a stream that reconnects may repeat itself
+      this.seq = event.seq;
+      const running = this.turn && !this.outcome && event.type !== "turn_started";
+      if (running) this.totals.seconds += event.at - this.lastAt;
+      this.lastAt = event.at;
+    }
+    if (Object.hasOwn(NOTES, event.type)) this.note(...NOTES[event.type](event));
+    this[`on_${event.type}`]?.(event);
+  }
+
+  /** A row is what the filter shows or hides. `words` is what it searches, which need not be in the page yet. */
+  row(element, ...words) {
+    const row = { element, words, problem: false };
+    this.rows.push(row);
+    (this.turn?.element ?? this.element).append(element);
+    element.classList.add("row");
+    return row;
+  }
+
+  note(tone, text, more = "") {
+    const note = more ? disclosure(`details.note.${tone}`, [text], () => [block(more)]) : el(`p.note.${tone}`, text);
+    const row = this.step?.pending ? this.step.row : this.row(note);
+    if (this.step?.pending) this.step.live.before(note);
+    this.remember(row, tone !== "info", text, more);
+  }
+
+  remember(row, problem, ...words) {
+    if (!row) return;
+    row.words.push(...words);
+    row.problem ||= problem;
+    if (this.parent) this.parent.thread.remember(this.parent.row, problem, ...words);
+  }
+
+  on_turn_started(event) {
+    this.abandonStep();
+    if (event.resumed && this.turn) {
+      this.note(this.outcome ? "info" : "warn", this.outcome ? "Resumed" : "The process stopped here, and the turn was resumed");
+    } else {
+      this.checkpoints.set(event.seq, this.latest);
+      const number = (this.latest?.number ?? 0) + 1;
+      const heading = el("h2", `Turn ${number}`, el("time", new Date(1000 * event.at).toLocaleString()));
+      this.turn = this.latest = { number, previous: this.latest, element: this.element.appendChild(el("section.turn", heading)) };
+      this.turns.push(this.turn);
+    }
+    this.outcome = null;
+  }
+
+  on_rewound(event) {
+    this.checkpoints.set(event.seq, this.latest);
+    this.latest = this.checkpoints.get(event.before_seq);
+    for (const turn of this.turns) turn.element.classList.add("rewound");
+    for (let turn = this.latest; turn; turn = turn.previous) turn.element.classList.remove("rewound");
+    this.turn = null;
+    this.note("info", `Rewound to ${count(this.latest?.number ?? 0, "turn")}`);
+  }
+
+  on_configured(event) {
+    const changes = [...(event.added ?? []).map((name) => `+${name}`), ...(event.removed ?? []).map((name) => `−${name}`)];
+    const text = joined(event.model, count(event.tools.length, "tool"), this.configured && event.cause, changes.join(" "));
+    this.note("info", text, `${event.instructions}\n\nTools: ${event.tools.map((tool) => tool.name).join(", ") || "none"}`.trim());
+    this.configured = true;
+  }
+
+  on_compacted() {
+    (this.step?.pending ? this.step : this.marks).compacted = true;
+  }
+
+  on_cache_break() {
+    if (this.step) this.step.cacheBreak = true;
+  }
+
+  /** The step whose reply is awaited. Its retries are inside it. */
+  pendingStep() {
+    if (this.step?.pending) return this.step;
+    const step = { ...this.marks, pending: true, tokens: 0, cached: 0, cost: 0, facts: el("span.facts"), live: el("div.streaming") };
+    this.steps.push(step);
+    step.body = el("div.body", step.live);
+    step.row = this.row(el("div.step", el("div.head", el("span.number", `Step ${this.steps.length}`), step.facts), step.body));
+    this.marks = {};
+    return (this.step = step);
+  }
+
+  abandonStep() {
+    if (!this.step?.pending) return;
+    this.step.live.remove();
+    this.step.pending = false;
+  }
+
+  on_model_started(event) {
+    const purpose = event.purpose ?? "step";
+    if (purpose !== "child") this.requests = (this.requests ?? 0) + 1;
+    this.attempts.set(event.seq, { purpose, at: event.at, request: this.requests, step: purpose === "step" && this.pendingStep() });
+  }
+
+  on_model_finished({ started_seq, usage, cost_usd: cost, at, error }) {
+    const { totals } = this;
+    totals.input += usage.input_tokens;
+    totals.output += usage.output_tokens;
+    totals.cached += usage.cache_read_tokens;
+    if (cost != null) totals.cost += cost;
+    if (this.step) this.step.cost += cost ?? 0;
+    const attempt = this.attempts.get(started_seq);
+    if (!attempt || attempt.purpose === "child") return;
+    const facts = joined(`request ${attempt.request}`, error ?? usageFacts(usage, cost), duration(at - attempt.at));
+    if (!attempt.step) return this.note("info", joined(`Model call for ${attempt.purpose}`, facts));
+    Object.assign(attempt.step, { tokens: usage.input_tokens, cached: usage.cache_read_tokens });
+    attempt.step.facts.textContent = visible(facts);
+  }
+
+  stream(kind, text) {
+    const { live } = this.pendingStep();
+    if (live.lastChild?.className !== kind) live.append(el(`p.${kind}`));
+    live.lastChild.append(visible(text));
+  }
+
+  on_text_delta(event) {
+    this.stream("text", event.text);
+  }
+
+  on_thinking_delta(event) {
+    this.stream("thinking", event.text);
+  }
+
+  on_text_retracted() {
+    this.step?.live.replaceChildren();
+  }
+
+  on_message(event) {
+    const text = textOf(event);
+    if (event.role === "user") {
+      const images = event.parts.filter((part) => part.type === "image").map((part) => this.timeline.image(part));
+      const who = el("span.label", event.source || "user");
+      this.abandonStep();
+      return this.remember(this.row(el(`div.said.${event.input_id ? "input" : "told"}`, who, prose(text), ...images)), false, text);
+    }
+    const [step, thinking] = [this.pendingStep(), textOf(event, "thinking")];
+    this.abandonStep();
+    if (thinking.trim()) step.body.append(disclosure("details.thinking", ["Thinking"], () => [prose(thinking)]));
+    if (text.trim()) step.body.append(prose(text));
+    this.remember(step.row, false, text, thinking);
+    for (const call of event.parts.filter((part) => part.type === "tool_call")) {
+      this.addCall(call.id, call.name, parsedObject(call.arguments), step.body);
+    }
+  }
+
+  addCall(id, name, args, place) {
+    const view = new CallView(name, args, this.timeline);
+    view.row = this.step?.row;
+    this.calls.set(id, view);
+    this.totals.calls += 1;
+    this.remember(view.row, false, name, JSON.stringify(args));
+    place.append(view.element);
+    return view;
+  }
+
+  /** A nested call becomes known with its first entry. */
+  callOf(event, name = event.name) {
+    const place = this.calls.get(event.parent_call_id)?.below ?? this.step?.body ?? this.element;
+    return this.calls.get(event.call_id) ?? this.addCall(event.call_id, name, event.arguments ?? {}, place);
+  }
+
+  on_tool_started(event) {
+    const call = this.callOf(event);
+    call.controls?.remove();
+    call.start(event);
+  }
+
+  on_tool_output_delta(event) {
+    this.calls.get(event.call_id)?.stream(event.text);
+  }
+
+  on_tool_finished(event) {
+    const call = this.callOf(event);
+    call.controls?.remove();
+    call.finish(event);
+    this.remember(call.row, event.is_error, event.output);
+  }
+
+  on_tool_amended(event) {
+    const call = this.calls.get(event.call_id);
+    call?.amend(event);
+    this.remember(call?.row, Boolean(event.is_error), event.advice);
+  }
+
+  on_question(event) {
+    const call = this.callOf(event, event.tool);
+    call.controls?.remove();
+    call.controls = this.parent ? null : this.timeline.options.controls?.(event);
+    const box = call.below.appendChild(el("div.question", el("p", event.prompt), call.controls));
+    this.questions.set(event.id, { box, call });
+    call.show("waiting");
+  }
+
+  on_answer(event) {
+    const { box, call } = this.questions.get(event.question_id) ?? {};
+    const verdict = event.always ? "Allowed always" : event.allow ? "Allowed" : event.allow === false ? "Denied" : "Answered";
+    call?.controls?.remove();
+    box?.append(el("p.answer", [verdict, event.text].filter(Boolean).join(": ")));
+  }
+
+  on_child_started(event) {
+    const call = this.calls.get(event.parent_call_id);
+    const [status, inside] = [el("span.status", "running"), el("div.thread")];
+    const summary = el("summary", el("b", oneLine(event.member, 80)), el("span.subject", event.child_id), status);
+    (call?.below ?? this.turn?.element ?? this.element).append(el("details.child", summary, inside));
+    const child = Object.assign(new Thread(inside, this.timeline), { status, parent: { thread: this, row: call?.row } });
+    this.timeline.children.set(event.child_id, child);
+  }
+
+  on_child_finished(event) {
+    const child = this.timeline.children.get(event.child_id);
+    if (!child) return;
+    const { steps, totals } = child;
+    child.status.textContent = joined(event.outcome, steps.length && count(steps.length, "step"), totals.cost !== null && dollars(totals.cost));
+    if (!child.seq) child.element.append(prose(event.text || event.error?.message || "")); // its own log is elsewhere
+    this.remember(child.parent.row, event.outcome !== "completed", event.text ?? "");
+  }
+
+  on_child_event(event) {
+    this.timeline.children.get(event.child_id)?.add(event.event);
+  }
+
+  on_result(event) {
+    this.abandonStep();
+    this.outcome = event.outcome;
+    const tone = event.outcome === "completed" ? "good" : PAUSES.includes(event.outcome) ? "warn" : "bad";
+    const facts = el("span.facts", joined(count(event.steps, "step"), usageFacts(event.usage, event.cost_usd)));
+    const files = event.files_changed?.length && el("p", `Changed: ${event.files_changed.join(", ")}`);
+    const head = el("div.head", el("b", event.outcome.replace("_", " ")), facts);
+    const row = this.row(el(`div.result.${tone}`, head, event.error && el("p", event.error.message), files));
+    this.remember(row, tone === "bad", event.outcome, event.error?.message ?? "");
+  }
+}
