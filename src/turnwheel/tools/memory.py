@@ -2,12 +2,13 @@
 
 from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
 
 from turnwheel.core.calls import ToolContext
 from turnwheel.core.context import TurnContext
-from turnwheel.core.errors import ToolError
+from turnwheel.core.errors import UsageError
 from turnwheel.core.store import Note, Store
 from turnwheel.core.text import fenced, stable_id, valid_text
 from turnwheel.core.tool import Effect
@@ -19,6 +20,7 @@ MAX_NOTE_CHARS = 1000
 MAX_NOTES = 2000
 MAX_OVERLAY_CHARS = 2000
 SEEDED_NOTES = 3
+RECALLED_NOTES = 10
 
 
 class Memories:
@@ -34,6 +36,10 @@ class Memories:
         return await self._store.notes(self._scope, query, limit)
 
     async def add(self, text: str) -> Note:
+        if not 0 < len(text := valid_text(text.strip())) <= MAX_NOTE_CHARS:
+            raise UsageError(f"A note has 1 to {MAX_NOTE_CHARS:,} characters.")
+        if len(await self.notes()) >= MAX_NOTES:
+            raise UsageError(f"There are {MAX_NOTES:,} notes already. Delete some with `turnwheel memory --forget`.")
         await self._store.add_note(self._scope, note := Note(stable_id(text, length=8), text))
         return note
 
@@ -44,7 +50,9 @@ class Memories:
         return str((await self._store.values(self._scope)).get("overlay", ""))
 
     async def set_overlay(self, text: str) -> None:
-        await self._store.put_value(self._scope, "overlay", text.strip() or None)
+        if len(text) > MAX_OVERLAY_CHARS:
+            raise UsageError(f"Standing instructions have at most {MAX_OVERLAY_CHARS:,} characters.")
+        await self._store.put_value(self._scope, "overlay", valid_text(text.strip()) or None)
 
 
 class Memory(Toolset):
@@ -62,24 +70,21 @@ class Memory(Toolset):
     @tool(effects=[Effect.WRITE_LOCAL], replay_safe=True)
     async def remember(self, context: ToolContext, note: str) -> str:
         """Keep one lasting fact about this project or its user, for later sessions. Make it stand on its own."""
-        memories, text = await self._memories(context.turn), context.turn.log.secrets.scrub(valid_text(note.strip()))
-        if not 0 < len(text) <= MAX_NOTE_CHARS:
-            raise ToolError(f"A note has 1 to {MAX_NOTE_CHARS} characters.")
-        if len(await memories.notes()) >= MAX_NOTES:
-            raise ToolError(f"There are {MAX_NOTES} notes already. The user can delete some with `turnwheel memory`.")
-        return f"Remembered as {(await memories.add(text)).id}."
+        memories = await self._memories(context.turn)
+        return f"Remembered as {(await memories.add(context.turn.log.secrets.scrub(note))).id}."
 
     @tool(effects=[Effect.READ_LOCAL], replay_safe=True)
     async def recall(self, context: ToolContext, query: str) -> str:
         """Search the notes of earlier sessions by keywords."""
-        return _listing(await (await self._memories(context.turn)).notes(query, 10)) or "No note matches."
+        notes = await (await self._memories(context.turn)).notes(query, RECALLED_NOTES)
+        return "\n".join(f"- {note.text}" for note in notes) or "No note matches."
 
     @tool(effects=[Effect.WRITE_LOCAL], replay_safe=True, requires_approval=True)
-    async def amend_instructions(self, context: ToolContext, text: str) -> str:
+    async def amend_instructions(
+        self, context: ToolContext, text: Annotated[str, msgspec.Meta(max_length=MAX_OVERLAY_CHARS)]
+    ) -> str:
         """Replace the standing instructions of later sessions, if the user wants that. They must approve."""
-        if len(text) > MAX_OVERLAY_CHARS:
-            raise ToolError(f"Standing instructions have at most {MAX_OVERLAY_CHARS} characters.")
-        await (await self._memories(context.turn)).set_overlay(context.turn.log.secrets.scrub(valid_text(text)))
+        await (await self._memories(context.turn)).set_overlay(context.turn.log.secrets.scrub(text))
         return "Stored. They apply from the next session."
 
     async def prepare(self, turn: TurnContext) -> None:
@@ -93,10 +98,6 @@ class Memory(Toolset):
     async def propose_history(self, turn: TurnContext) -> Sequence[tuple[str, str]]:
         task = " ".join(message.text for message in turn.progress.unanswered if message.input_id)
         notes = await (await self._memories(turn)).notes(task, SEEDED_NOTES) if self._recalls else []
-        # A model wrote them, perhaps under the sway of something that it had read.
-        listing = fenced(_listing(notes), "memory" if turn.agent.fence else None)
-        return [("user", f"Notes from earlier sessions, which may help:\n{listing}")] if notes else []
-
-
-def _listing(notes: Sequence[Note]) -> str:
-    return "\n".join(f"- {note.text}" for note in notes)
+        fence = "memory" if turn.agent.fence else None  # a model wrote them, perhaps swayed by what it had read
+        # The best comes last, since the oldest are the first to be dropped.
+        return [("user", f"A note from an earlier session:\n{fenced(note.text, fence)}") for note in reversed(notes)]

@@ -1,72 +1,111 @@
 """The base of a tool that someone else defined, with a name and a schema that every provider accepts."""
 
+import json
 import re
+from abc import abstractmethod
 from typing import Any
 
+from turnwheel.core.calls import ToolContext
 from turnwheel.core.errors import UsageError
 from turnwheel.core.parts import ToolSpec
 from turnwheel.core.text import shorten, stable_id
-from turnwheel.core.tool import Tool
+from turnwheel.core.tool import Output, Tool
 from turnwheel.tools.shapes import Json, shape_of_schema
 
 MAX_DESCRIPTION_CHARS = 4000
+MAX_SCHEMA_CHARS = 100_000
 _CHOICES = ("allOf", "anyOf", "oneOf")
+_NOT_AT_THE_ROOT = (*_CHOICES, "$schema", "$ref", "not", "enum", "const", "required")
+_NAMED_SCHEMAS = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
+_DATA = ("default", "const", "enum", "examples")
 
 
 class OutsideTool(Tool):
     def __init__(self, name: str, description: str, schema: Json) -> None:
         """Raises UsageError for a schema that cannot be used."""
-        self._shape = shape_of_schema(schema)  # calls are checked against the schema as it was given
-        self._spec = ToolSpec(legal_name(name), shorten(description, MAX_DESCRIPTION_CHARS), legal_schema(schema))
+        try:
+            if len(json.dumps(schema)) > MAX_SCHEMA_CHARS:
+                raise UsageError(f"Its schema is over {MAX_SCHEMA_CHARS:,} characters.")
+            schema = _modern(schema)
+            self._shape = shape_of_schema(schema)  # calls are checked against the whole schema, choices and all
+            flat = _flat(schema)
+        except (TypeError, RecursionError) as error:
+            raise UsageError(f"Its schema is not plain JSON of a sane depth ({error}).") from error
+        # Anthropic refuses a whole request over one parameter with a name such as `filter[tag]`.
+        self._own_names = {legal_name(own, also="."): own for own in flat["properties"]}
+        offered = {own: legal for legal, own in self._own_names.items()}
+        flat["properties"] = {offered[own]: each for own, each in flat["properties"].items()}
+        if "required" in flat:
+            flat["required"] = [offered.get(own, own) for own in flat["required"]]
+        shape_of_schema(flat)  # a reference may have led into what was changed
+        self._spec = ToolSpec(legal_name(name), shorten(description, MAX_DESCRIPTION_CHARS), flat)
 
     @property
     def spec(self) -> ToolSpec:
         return self._spec
 
-    def validate(self, arguments: dict[str, Any]) -> None:
-        self._shape.load(arguments)
+    def validate(self, arguments: Json) -> None:
+        self._shape.load(self._as_declared(arguments))
+
+    async def run(self, arguments: Json, context: ToolContext) -> Output:
+        return await self.perform(self._as_declared(arguments), context)
+
+    @abstractmethod
+    async def perform(self, arguments: Json, context: ToolContext) -> Output:
+        """The arguments have the names that the tool's author gave them."""
+
+    def _as_declared(self, arguments: Json) -> Json:
+        return {self._own_names.get(name, name): value for name, value in arguments.items()}
 
 
-def legal_name(name: str) -> str:
+def legal_name(name: str, *, also: str = "") -> str:
     """A name that had to change gets a hash of the original, so that it is stable and collides with no other."""
-    legal = re.sub(r"[^a-zA-Z0-9_-]", "_", name)
-    return name if legal == name and len(name) <= 64 else f"{legal[:57]}_{stable_id(name, length=6)}"
+    legal = re.sub(rf"[^a-zA-Z0-9_{also}-]", "_", name)
+    return name if legal == name and 0 < len(name) <= 64 else f"{legal[:57]}_{stable_id(name, length=6)}"
 
 
-def legal_schema(schema: Json) -> Json:
+def _flat(schema: Json) -> Json:
     """An object with properties, and no choice at its root: the choices' properties are offered together."""
-    if schema.get("type", "object") != "object" and "object" not in schema["type"]:
+    if "object" not in schema.get("type", "object"):
         raise UsageError("Its arguments are not an object.")
-    properties, required = dict(schema.get("properties") or {}), list(schema.get("required") or ())
+    properties, required = dict(schema.get("properties", {})), list(schema.get("required", ()))
     branches = [(key, branch) for key in _CHOICES for branch in schema.get(key, ())]
     for key, branch in [*branches, *([("allOf", {"$ref": schema["$ref"]})] if "$ref" in schema else [])]:
         target = _resolved(branch, schema)
-        properties = target.get("properties", {}) | properties
+        for name, each in target.get("properties", {}).items():
+            if (known := properties.setdefault(name, each)) != each and name not in schema.get("properties", ()):
+                properties[name] = {"allOf" if key == "allOf" else "anyOf": [known, each]}
         required += target.get("required", ()) if key == "allOf" else ()
-    rest = {
-        key: value
-        for key, value in schema.items()
-        if key not in (*_CHOICES, "$schema", "$ref", "not", "enum", "required")
-    }
+    rest = {key: value for key, value in schema.items() if key not in _NOT_AT_THE_ROOT}
     needed = {"required": list(dict.fromkeys(required))} if required else {}
-    legal: Json = _with_items(rest | {"type": "object", "properties": properties} | needed)
-    return legal
+    return rest | {"type": "object", "properties": properties} | needed
 
 
 def _resolved(branch: Any, schema: Json) -> Json:
-    if isinstance(branch, dict) and (
-        reference := re.fullmatch(r"#/(\$defs|definitions)/([^/]+)", str(branch.get("$ref")))
-    ):
-        branch = schema.get(reference[1], {}).get(reference[2])
+    if isinstance(branch, dict) and (path := re.fullmatch(r"#/(\$defs|definitions)/([^/]+)", branch.get("$ref", ""))):
+        branch = schema.get(path[1], {}).get(path[2])
     return branch if isinstance(branch, dict) else {}
 
 
-def _with_items(node: Any) -> Any:
-    """OpenAI refuses an array that does not say what it holds."""
+def _modern(node: Any) -> Any:
+    """In the 2020-12 dialect, which Anthropic insists on, and with each array's items stated, as OpenAI does."""
     if isinstance(node, list):
-        return [_with_items(item) for item in node]
+        return [_modern(item) for item in node]
     if not isinstance(node, dict):
         return node
-    return ({"items": {}} if node.get("type") == "array" else {}) | {
-        key: _with_items(value) for key, value in node.items()
-    }
+    schema: Json = {}
+    for key, value in node.items():
+        if key in _DATA:
+            schema[key] = value
+        elif key in _NAMED_SCHEMAS and isinstance(value, dict):
+            schema[key] = {name: _modern(each) for name, each in value.items()}
+        elif key != "$schema" and value is not None and not (key == "required" and isinstance(value, bool)):
+            schema[key] = _modern(value)
+    if isinstance(schema.get("items"), list):
+        schema["prefixItems"] = schema.pop("items")
+    if schema.get("type") == "array" or (isinstance(schema.get("type"), list) and "array" in schema["type"]):
+        schema.setdefault("items", {})
+    for exclusive, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
+        if isinstance(schema.get(exclusive), bool) and schema.pop(exclusive) and bound in schema:
+            schema[exclusive] = schema.pop(bound)
+    return schema

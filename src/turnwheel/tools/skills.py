@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from turnwheel.core.calls import ToolContext
 from turnwheel.core.context import TurnContext
@@ -14,13 +14,17 @@ from turnwheel.core.files import read_settings_file
 from turnwheel.core.text import shorten
 from turnwheel.core.tool import Effect, Output, Tool
 from turnwheel.tools.function import tool
+from turnwheel.tools.project_files import from_repository_down, read_shown
 from turnwheel.workspace.folder import Folder
-from turnwheel.workspace.walk import repository_of
 
 MAX_SKILLS = 200
 MAX_DESCRIPTION_CHARS = 1024
+MAX_LISTING_CHARS = 24_000
 _PLACES = (".agents/skills", ".claude/skills")
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)\n---[ \t]*(?:\n|$)(.*)", re.DOTALL)
+_FIELD = re.compile(
+    r"""^["']?(name|description|disable-model-invocation)["']?[ \t]*:(.*(?:\n(?:[ \t].*|(?=\n)))*)""", re.MULTILINE
+)
 
 
 class Skill(NamedTuple):
@@ -28,34 +32,42 @@ class Skill(NamedTuple):
     description: str
     body: str
     folder: Path
+    for_model: bool
 
 
-def read_skill(path: Path) -> Skill:
-    if not (parts := _FRONT_MATTER.fullmatch(text := read_settings_file(path))):
+def parse_skill(path: Path, text: str) -> Skill:
+    """Only our own fields are parsed: other agents' often hold what YAML forbids, such as `hint: [a] [b]`."""
+    if not (parts := _FRONT_MATTER.fullmatch(text)):
         raise UsageError(f"{path}, line 1: a skill starts with `name` and `description` between two lines of ---.")
-    fields = _fields(path, parts[1], text.count("\n", 0, parts.start(1)))
-    name, description = str(fields.get("name") or path.parent.name).strip(), fields.get("description")
-    if not isinstance(description, str) or not description.strip():
+    fields: dict[str, str] = {}
+    for field in _FIELD.finditer(text, parts.start(1), parts.end(1)):
+        key, line = field[1], text.count("\n", 0, field.start()) + 1
+        try:
+            if key in fields:
+                raise ValueError("is given twice. Remove one")
+            fields[key] = " ".join(_value(field[2]).split())
+            if key == "name" and not re.fullmatch(r"[\w.: -]{0,64}", fields[key]):
+                raise ValueError("is up to 64 letters, digits and hyphens")
+        except ValueError as error:
+            raise UsageError(f"{path}, line {line}: `{key}` {error}.") from error
+    if not fields.get("description"):
         raise UsageError(f"{path}, line 2: the skill needs a `description` that says when to use it.")
-    if not re.fullmatch(r"[\w.: -]{1,64}", name):
-        raise UsageError(f"{path}, line 2: a skill's `name` is up to 64 letters, digits and hyphens.")
-    return Skill(name, shorten(" ".join(description.split()), MAX_DESCRIPTION_CHARS), parts[2].strip(), path.parent)
+    name, for_model = fields.get("name") or path.parent.name, fields.get("disable-model-invocation") != "true"
+    return Skill(name, fields["description"], parts[2].strip(), path.parent, for_model)
 
 
-def _fields(path: Path, header: str, lines_before: int) -> dict[str, Any]:
+def _value(written: str) -> str:
     import yaml
 
     try:
-        fields = yaml.load(header, yaml.BaseLoader)  # every value is text, and no tag builds an object
+        value = yaml.load(f"key: {written}", yaml.BaseLoader)["key"]  # all is text, and no tag builds an object
     except (yaml.YAMLError, RecursionError) as error:
-        # People write `description: Use when: ...`, which YAML forbids but which can only mean one thing.
-        if all(re.fullmatch(r"[\w-]+: +[^\s\[{'\"].*|\s*", line) for line in header.split("\n")):
-            return {key: value.strip() for key, _, value in (line.partition(":") for line in header.split("\n"))}
-        line = lines_before + getattr(getattr(error, "problem_mark", None), "line", 0) + 1
-        raise UsageError(
-            f"{path}, line {line}: the header is not valid YAML ({getattr(error, 'problem', error)})."
-        ) from error
-    return fields if isinstance(fields, dict) else {}
+        if written.lstrip().startswith(("[", "{", '"', "'", "|", ">")):
+            raise ValueError(f"is not valid YAML ({getattr(error, 'problem', 'too deep')})") from error
+        return written  # `description: Use when: ...` is not YAML either, but can only mean one thing
+    if not isinstance(value, str):
+        raise ValueError("must be text. Put it in quotes")
+    return value
 
 
 class Skills(Extension):
@@ -65,24 +77,26 @@ class Skills(Extension):
         self._more = more
         self._tool = self.skill
 
-    def _files(self, turn: TurnContext) -> Iterator[Path]:
-        """The project's first, since the first of a name wins."""
-        if folder := self._folder:
-            top = repository_of(folder.root) or folder.root
-            for base in dict.fromkeys((folder.root, top, Path.home())):
-                found = (path for place in _PLACES for path in sorted((base / place).glob("*/SKILL.md")))
-                yield from (path for path in found if base == Path.home() or folder.may_show(path, top))
-        yield from (path for place in self._more(turn) for path in sorted(place.glob("*/SKILL.md")))
+    def _places(self, turn: TurnContext) -> Iterator[tuple[Path, Path | None]]:
+        """The nearest first, since the first of a name wins. A project's must not lead out of its repository."""
+        if self._folder:
+            top, *_ = folders = from_repository_down(self._folder.root)
+            for base in dict.fromkeys((*reversed(folders), Path.home())):
+                yield from ((base / place, None if base == Path.home() else top) for place in _PLACES)
+        yield from ((place, None) for place in self._more(turn))
 
     async def prepare(self, turn: TurnContext) -> None:
-        skills: dict[str, Skill] = {}
-        for path in filter(os.path.isfile, self._files(turn)):
-            try:
-                skill = read_skill(path)
-            except UsageError as error:
-                await turn.notice_once(f"A skill was left out. {error}", "bad_skill")
-            else:
-                skills.setdefault(skill.name, skill)
+        found: dict[str, Skill] = {}
+        for place, top in self._places(turn):
+            for path in filter(os.path.isfile, sorted(place.glob("*/SKILL.md"))):
+                try:
+                    text = read_shown(self._folder, path, top) if self._folder and top else read_settings_file(path)
+                    skill = parse_skill(path, text)
+                except UsageError as error:
+                    await turn.notice_once(f"A skill was left out. {error}", "bad_skill")
+                else:
+                    found.setdefault(skill.name, skill)
+        skills = {name: skill for name, skill in found.items() if skill.for_model}
         if len(skills) > MAX_SKILLS:
             await turn.notice_once(f"Only the first {MAX_SKILLS} of {len(skills)} skills are offered.", "many_skills")
         turn.scratch[self] = dict(list(skills.items())[:MAX_SKILLS])
@@ -91,12 +105,11 @@ class Skills(Extension):
         return [self._tool] if turn.scratch.get(self) else []
 
     def instructions(self, turn: TurnContext) -> str:
-        rows = [f"- {name}: {skill.description}" for name, skill in sorted(turn.scratch.get(self, {}).items())]
-        return (
-            "\n".join(["Skills. When one fits the task, load it with `skill` first, and follow it.", *rows])
-            if rows
-            else ""
-        )
+        if not (skills := turn.scratch.get(self)):
+            return ""
+        limit = min(MAX_DESCRIPTION_CHARS, MAX_LISTING_CHARS // len(skills))
+        rows = (f"- {name}: {shorten(skills[name].description, limit)}" for name in sorted(skills))
+        return "\n".join(["Skills. When one fits the task, load it with `skill` first, and follow it.", *rows])
 
     @tool(effects=[Effect.READ_LOCAL], replay_safe=True, trusted=True)
     async def skill(self, context: ToolContext, name: str, file: str = "") -> Output:
@@ -107,10 +120,8 @@ class Skills(Extension):
         folder = skills[name].folder.resolve()
         if file:
             path = Path(os.path.realpath(folder / file))
-            if not (
-                path.is_file()
-                and (self._folder.may_show(path, folder) if self._folder else path.is_relative_to(folder))
-            ):
+            may_show = self._folder.may_show(path, folder) if self._folder else path.is_relative_to(folder)
+            if not (may_show and path.is_file()):
                 raise ToolError(f"The skill {name} has no file {file}.")
             return Output(read_settings_file(path))
         return Output(f"The skill {name}, whose files are in {folder}:\n\n{skills[name].body}", details={"skill": name})

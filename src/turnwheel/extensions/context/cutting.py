@@ -3,56 +3,91 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from turnwheel.core.events import Message, ToolFinished
 from turnwheel.core.history import Item, estimate_item
 
 SKILL = "skill"
 
 
+class Room(NamedTuple):
+    """How many tokens each part of what is kept may take."""
+
+    recent: int
+    last_step: int
+    pinned: int
+
+
 class Cut(NamedTuple):
     dropped: list[Item]
+    """Whole steps."""
     pinned: list[Item]
     """From before the cut, but kept word for word."""
     recent: list[Item]
+    crowded_out: int
+    """How many skills and steers would have been pinned, had there been room."""
 
 
-def pairs_are_whole(items: Sequence[Item]) -> bool:
-    """Each call is followed by its result, in order, and no result stands alone."""
+def broken_pair(items: Sequence[Item]) -> str | None:
+    """What is wrong, unless each call is made once and followed by its result, in order."""
     unanswered: list[str] = []
+    seen: set[str] = set()
     for item in items:
         if isinstance(item, ToolFinished):
             if not unanswered or unanswered.pop(0) != item.call_id:
-                return False
+                return f"the result of call {item.call_id} does not follow its call"
+            if item.call_id in seen:
+                return f"the call {item.call_id} is there twice"
+            seen.add(item.call_id)
         elif unanswered:
-            return False
+            break
         else:
             unanswered = [call.id for call in item.calls]
-    return not unanswered
+    return f"the call {unanswered[0]} has no result" if unanswered else None
 
 
-def cut(items: Sequence[Item], turn_id: str, recent_tokens: int, room: int) -> Cut:
-    """Keep the recent steps that fit in `recent_tokens`, and the last one in any case if it fits in `room`."""
-    start, size = len(items), 0
+def cut(items: Sequence[Item], turn_id: str, room: Room) -> Cut:
+    start = _start_of_recent(items, room)
+    inputs = [at for at, item in enumerate(items) if _is_input(item, turn_id)]
+    skills = {text: at for at, item in enumerate(items) if (text := _skill_text(item))}  # the last load of each
+    wanted = sorted(at for at in (*inputs, *skills.values()) if at < start)
+    # The task and the latest steer always stay. If the others did too, they could fill the window for good.
+    kept = {*inputs[:1], *inputs[-1:]}.intersection(wanted)
+    left = room.pinned
+    for at in reversed(wanted):
+        if at not in kept and (size := estimate_item(items[at])) <= left:
+            kept.add(at)
+            left -= size
+    dropped: list[Item] = []
+    for at, item in enumerate(items[:start]):
+        if at not in kept:
+            dropped.append(item)
+        elif isinstance(item, ToolFinished):  # its call is dropped, and needs a result there
+            dropped.append(replace(item, output="(The skill is still loaded.)", details={}))
+    return Cut(dropped, [items[at] for at in sorted(kept)], list(items[start:]), len(wanted) - len(kept))
+
+
+def _start_of_recent(items: Sequence[Item], room: Room) -> int:
+    start, size, limit = len(items), 0, max(room.last_step, room.recent)
     for index in reversed(range(len(items))):
         item = items[index]
         size += estimate_item(item)
         if isinstance(item, ToolFinished):
             continue  # a result is never parted from its call
-        has_a_step = any(isinstance(kept, Message) and kept.role == "assistant" for kept in items[start:])
-        if item.source in ("summary", "seed", SKILL) or size > (recent_tokens if has_a_step else room):
+        if item.source in ("summary", "seed", SKILL) or not item.seq or size > limit:
             break
         start = index
-    skills = {_skill_text(item) for item in items[start:]}
-    dropped, pinned = list[Item](), list[Item]()
-    for item in items[:start]:
-        is_task = isinstance(item, Message) and bool(item.input_id) and item.turn_id == turn_id
-        is_skill = (text := _skill_text(item)) is not None and text not in skills
-        skills.add(text)
-        (pinned if is_task or is_skill else dropped).append(item)
-    return Cut(dropped, pinned, list(items[start:]))
+        if item.role == "assistant":
+            limit = room.recent
+    return start
+
+
+def _is_input(item: Item, turn_id: str) -> bool:
+    return isinstance(item, Message) and bool(item.input_id) and item.turn_id == turn_id
 
 
 def _skill_text(item: Item) -> str | None:
     if isinstance(item, Message):
         return item.text if item.source == SKILL else None
-    return item.content if item.details.get(SKILL) and not item.is_error else None
+    return item.content if item.name == SKILL and item.details.get(SKILL) and not item.is_error else None

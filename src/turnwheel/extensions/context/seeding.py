@@ -1,13 +1,12 @@
 """Opening a session with earlier messages that extensions propose, within a tenth of the input budget."""
 
-from collections.abc import Sequence
+from itertools import accumulate
 
 from turnwheel.core import events as e
 from turnwheel.core.context import TurnContext
 from turnwheel.core.errors import StoreError, describe
 from turnwheel.core.extension import Extension
-from turnwheel.core.history import estimate_item
-from turnwheel.core.model import ModelError
+from turnwheel.core.history import Item, estimate_item
 from turnwheel.core.parts import Text
 from turnwheel.extensions.context import summaries
 from turnwheel.extensions.context.settings import Context
@@ -29,7 +28,7 @@ class Seeding(Extension):
         proposed: list[e.Message] = []
         for extension in turn.agent.seams.propose_history:
             try:
-                proposed += [_marked(role, text) for role, text in await extension.propose_history(turn)]
+                proposed += [_marked(role, text) for role, text in await extension.propose_history(turn) or ()]
             except StoreError:
                 raise
             except Exception as error:  # noqa: BLE001 - a session can do without its seed
@@ -47,21 +46,24 @@ class Seeding(Extension):
             return "accepted", proposed
         if max(sizes) > budget or total - budget > MAX_EXCESS * budget:
             return "rejected", []
-        if total > TRIM_UP_TO * budget:
-            kept = _newest(proposed, budget * 3 // 4)
-            try:
-                summary = _marked("user", await self._summary(turn, proposed[: len(proposed) - len(kept)], budget // 5))
-            except ModelError:
-                return "trimmed", _newest(proposed, budget)
-            if sum(map(estimate_item, (summary, *kept))) <= budget:
-                return "summarized", [summary, *kept]
+        if total > TRIM_UP_TO * budget and (summarized := await self._summarized(turn, proposed, budget)):
+            return "summarized", summarized
         return "trimmed", _newest(proposed, budget)
 
-    async def _summary(self, turn: TurnContext, front: Sequence[e.Message], tokens: int) -> str:
-        if self._settings.summarizer == "model":
-            summary = await summaries.by_model(turn, self._settings, front, max(16, tokens))
-            return f"A summary of earlier messages: {summary}"
-        return f"A digest of earlier messages: {summaries.digest(turn, front, max(16, tokens - 30))}"
+    async def _summarized(self, turn: TurnContext, proposed: list[e.Message], budget: int) -> list[e.Message] | None:
+        kept = _newest(proposed, budget * 2 // 3)
+        front: list[Item] = [*proposed[: len(proposed) - len(kept)]]
+        try:
+            summary, _ = await summaries.summarize(turn, self._settings, front, max(16, budget // 6))
+        except StoreError:
+            raise
+        except Exception as error:  # noqa: BLE001 - the front is dropped instead
+            await turn.notice(f"The oldest proposed messages were not summarised. {describe(error)}", "summary_failed")
+            return None
+        if not isinstance(summary, str):
+            return None
+        messages = [_marked("user", f"A summary of earlier messages:\n{summary}"), *kept]
+        return messages if sum(map(estimate_item, messages)) <= budget else None
 
 
 def _marked(role: object, text: object) -> e.Message:
@@ -72,6 +74,5 @@ def _marked(role: object, text: object) -> e.Message:
 
 
 def _newest(messages: list[e.Message], tokens: int) -> list[e.Message]:
-    while sum(map(estimate_item, messages)) > tokens:
-        messages = messages[1:]
-    return messages
+    count = sum(size <= tokens for size in accumulate(map(estimate_item, reversed(messages))))
+    return messages[len(messages) - count :]

@@ -14,14 +14,14 @@ from turnwheel.tools.outside import OutsideTool
 
 
 class McpTool(OutsideTool):
-    def __init__(self, connection: Connection, listed: mcp_types.Tool) -> None:
-        super().__init__(f"mcp__{connection.name}__{listed.name}", listed.description or "", listed.input_schema)
+    def __init__(self, name: str, connection: Connection, listed: mcp_types.Tool) -> None:
+        super().__init__(name, listed.description or "", listed.input_schema)
         self._connection = connection
         self._own_name = listed.name
         if listed.annotations and listed.annotations.read_only_hint:
             self.effects = frozenset({Effect.READ_EXTERNAL})
 
-    async def run(self, arguments: dict[str, Any], context: ToolContext) -> Output:
+    async def perform(self, arguments: dict[str, Any], context: ToolContext) -> Output:
         result = await self._connection.call(self._own_name, arguments)
         parts = [_part(block) for block in result.content]
         text = "\n".join(part for part in parts if isinstance(part, str))
@@ -37,4 +37,5 @@ def _part(block: Any) -> str | Image:
         except ValueError as error:
             return f"[An image was left out: {error}]"
     source = getattr(block, "resource", block)
-    return str(getattr(source, "text", None) or f"[{block.type} {getattr(source, 'uri', '')}]")
+    text: str | None = getattr(source, "text", None)
+    return f"[{block.type} {getattr(source, 'uri', 'left out')}]" if text is None else text

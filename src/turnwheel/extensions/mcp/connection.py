@@ -1,140 +1,159 @@
-"""One server's connection. The SDK's contexts must be entered and left in one task, so each has its own."""
+"""One server's connection, made again whenever it is found dead."""
 
 import asyncio
 import contextlib
 import logging
-import os
-from collections.abc import AsyncIterator
-from pathlib import Path
+import math
+from collections.abc import Callable
 from typing import Any
 
+import anyio
 import httpx2
 import mcp_types
-from mcp import Client, StdioServerParameters
-from mcp.client.stdio import stdio_client
-from mcp.client.streamable_http import streamable_http_client
+from mcp import Client
+from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
 
 from turnwheel.core.errors import ToolError, describe
 from turnwheel.core.text import shorten
-from turnwheel.extensions.mcp.settings import McpServer, expanded
+from turnwheel.extensions.mcp.settings import McpServer
+from turnwheel.extensions.mcp.transport import Transport
 
 MAX_TOOLS = 5000
-_KEPT_STDERR = 600
+_MAY_HAVE_RUN = "The call may have run, and was not repeated."
 
 # Otherwise a stray line from a server is printed as a traceback.
 logging.getLogger("mcp").addHandler(logging.NullHandler())
 
 
-class Connection:
-    def __init__(self, name: str, settings: McpServer, cwd: Path) -> None:
-        self.name = name
-        self._settings = settings
-        self._cwd = cwd
-        self._ready: asyncio.Future[Client] | None = None
-        self._keeper: asyncio.Task[None] | None = None
-        self._closing = asyncio.Event()
-        self._stderr = b""
+class _Link:
+    """One life of a connection. The SDK's contexts must be entered and left in one task, so it has its own."""
 
-    async def tools(self) -> list[mcp_types.Tool]:
-        """Connects if need be, and once more if the old connection turns out to be dead. Raises ToolError."""
-        if self._keeper and not self._keeper.done():
-            with contextlib.suppress(ToolError):
-                return await self._list()
-        return await self._list()
+    def __init__(self, transport: Transport, start_timeout: float) -> None:
+        self.transport = transport
+        self.ended = asyncio.Event()
+        self.ready: asyncio.Future[Client | Exception] = asyncio.get_running_loop().create_future()
+        # With anyio's kind of cancel, unlike asyncio's, the SDK always gets to stop the server's process.
+        self._starting = anyio.CancelScope(deadline=anyio.current_time() + start_timeout)
+        self.task = asyncio.create_task(self._keep(start_timeout))
 
-    async def _list(self) -> list[mcp_types.Tool]:
-        client, tools, cursor = await self._client(), list[mcp_types.Tool](), None
+    def end(self) -> None:
+        self.ended.set()
+        if not self.ready.done():
+            self._starting.cancel()
+
+    async def _keep(self, start_timeout: float) -> None:
+        failure: Exception = TimeoutError(f"it did not start within {start_timeout:g} s")
         try:
-            async with asyncio.timeout(self._settings.start_timeout):
-                while len(tools) < MAX_TOOLS:
-                    page = await client.list_tools(cursor=cursor, cache_mode="bypass")
-                    tools += page.tools
-                    if not (cursor := page.next_cursor):
-                        break
-        except Exception as error:
-            await self.close()
-            raise self._down(error) from error
-        return tools
-
-    async def call(self, name: str, arguments: dict[str, Any]) -> mcp_types.CallToolResult:
-        client = await self._client()
-        try:
-            async with asyncio.timeout(self._settings.timeout):
-                return await client.call_tool(name, arguments)
-        except TimeoutError:
-            problem = f"gave no answer within {self._settings.timeout:g} s"
-        except Exception as error:
-            if getattr(
-                error, "code", mcp_types.CONNECTION_CLOSED
-            ) != mcp_types.CONNECTION_CLOSED and "ession" not in str(error):
-                raise ToolError(f"The server {self.name} refused the call: {error}") from error
-            problem = f"was lost ({_cause(error)})"
-            await self.close()
-        raise ToolError(f"The server {self.name} {problem}. The call may have run, and was not repeated.")
-
-    async def close(self) -> None:
-        if keeper := self._keeper:
-            self._closing.set()
-            if self._ready and not self._ready.done():
-                keeper.cancel()
-            await asyncio.wait([keeper])
-
-    async def _client(self) -> Client:
-        if self._keeper is None or self._ready is None or self._keeper.done():
-            self._closing, self._ready = asyncio.Event(), asyncio.get_running_loop().create_future()
-            self._ready.add_done_callback(asyncio.Future.exception)  # a cancelled turn may never look at it
-            self._keeper = asyncio.create_task(self._keep(self._ready))
-        return await asyncio.shield(self._ready)
-
-    async def _keep(self, ready: "asyncio.Future[Client]") -> None:
-        failure: BaseException = ConnectionError("it was closed")
-        try:
-            async with (
-                asyncio.timeout(self._settings.start_timeout) as starting,
-                self._transport() as transport,
-                Client(transport, validate_tool_results=False) as client,
-            ):
-                starting.reschedule(None)
-                ready.set_result(client)
-                await self._closing.wait()
+            with self._starting:
+                async with Client(self.transport.streams(self.ended.set), validate_tool_results=False) as client:
+                    self._starting.deadline = math.inf
+                    self.ready.set_result(client)
+                    await self.ended.wait()
         except Exception as error:  # noqa: BLE001 - a server costs only itself
             failure = error
         finally:
-            if not ready.done():
-                ready.set_exception(self._down(failure))
+            self.ended.set()
+            if not self.ready.done():
+                self.ready.set_result(failure)
 
-    @contextlib.asynccontextmanager
-    async def _transport(self) -> AsyncIterator[Any]:
-        settings = self._settings
-        if settings.url:
-            headers = {name: expanded(value) for name, value in settings.headers.items()}
-            async with httpx2.AsyncClient(headers=headers, timeout=httpx2.Timeout(30, read=None)) as http:
-                yield streamable_http_client(expanded(settings.url), http_client=http)
-            return
-        # The SDK passes on only a few harmless variables beside these.
-        env = {name: expanded(value) for name, value in settings.env.items()} | {"PYTHONSAFEPATH": "1"}
-        command, args = expanded(settings.command or ""), [expanded(each) for each in settings.args]
-        ours, theirs = os.pipe()
-        loop = asyncio.get_running_loop()
-        loop.add_reader(ours, self._drain, ours)  # a server whose standard error fills up would hang
+
+class Connection:
+    def __init__(self, name: str, settings: McpServer, new_transport: Callable[[], Transport]) -> None:
+        self.name = name
+        self.hung = False
+        """Its last attempt to start or list ran out of time."""
+        self.running_calls = 0
+        self._settings = settings
+        self._new_transport = new_transport
+        self._link: _Link | None = None
+        self._links: set[_Link] = set()
+        self._may_be_stuck = False
+
+    async def tools(self) -> tuple[list[mcp_types.Tool], set[str]]:
+        """Its tools, and the names of those that cannot be read. Raises ToolError."""
+        if self._link and self._link.ready.done() and not self._link.ended.is_set():
+            with contextlib.suppress(ToolError):  # the old connection is dead, but a new one may work
+                return await self._list()
+        return await self._list()
+
+    async def _list(self) -> tuple[list[mcp_types.Tool], set[str]]:
+        (link, client), tools, cursor = await self._connected(), list[mcp_types.Tool](), None
+        link.transport.unreadable_tools.clear()
         try:
-            with open(theirs, "w") as errors:  # noqa: ASYNC230 - a pipe
-                yield stdio_client(StdioServerParameters(command=command, args=args, env=env, cwd=self._cwd), errors)
+            async with asyncio.timeout(self._settings.start_timeout):
+                while client.server_capabilities.tools and len(tools) < MAX_TOOLS:
+                    page = await client.list_tools(cursor=cursor, cache_mode="bypass")
+                    tools += page.tools
+                    if page.next_cursor in (None, "", cursor):
+                        break
+                    cursor = page.next_cursor
+        except Exception as error:
+            if not self.running_calls:
+                link.end()
+            raise self._down(link, error) from error
+        self.hung = self._may_be_stuck = False
+        return tools[:MAX_TOOLS], set(link.transport.unreadable_tools)
+
+    async def call(self, name: str, arguments: dict[str, Any]) -> mcp_types.CallToolResult:
+        if self._may_be_stuck and not self.running_calls:  # on a call that we gave up
+            await self.tools()
+        try:
+            return await self._send(name, arguments)
+        except SessionNotFoundError:  # it has restarted, and turned the call away unread
+            return await self._send(name, arguments)
+
+    async def _send(self, name: str, arguments: dict[str, Any]) -> mcp_types.CallToolResult:
+        link, client = await self._connected()
+        self.running_calls += 1
+        try:
+            async with asyncio.timeout(self._settings.timeout):
+                return await client.call_tool(name, arguments)
+        except asyncio.CancelledError:
+            self._may_be_stuck = True
+            raise
+        except TimeoutError:
+            self._may_be_stuck = True
+            problem = f"gave no answer within {self._settings.timeout:g} s. {_MAY_HAVE_RUN}"
+        except SessionNotFoundError:
+            link.end()
+            raise
+        except ConnectionClosedError as error:
+            if isinstance(error.__cause__, httpx2.ConnectError | httpx2.ConnectTimeout):
+                raise ToolError(f"{self._down(link, error.__cause__)} Nothing ran.") from error
+            problem = f"was lost ({_cause(error)}). {_MAY_HAVE_RUN}{_last_words(link)}"
+        except MCPError as error:
+            self._may_be_stuck = bool(self._settings.url)  # some servers report a lost session as any other error
+            problem = f"answered with an error: {_cause(error)}.{_last_words(link) if self._settings.url else ''}"
+        except Exception as error:  # noqa: BLE001 - a server costs only itself
+            problem = f"gave an answer that cannot be read ({_cause(error)}). {_MAY_HAVE_RUN}"
         finally:
-            loop.remove_reader(ours)
-            os.close(ours)
+            self.running_calls -= 1
+        raise ToolError(f"The MCP server {self.name} {problem}")
 
-    def _drain(self, descriptor: int) -> None:
-        self._stderr = (self._stderr + os.read(descriptor, 65536))[-_KEPT_STDERR:]
+    async def close(self) -> None:
+        for link in self._links:
+            link.end()
+        await asyncio.gather(*(link.task for link in self._links))
 
-    def _down(self, error: BaseException) -> ToolError:
-        said = " ".join(self._stderr.decode(errors="replace").split())
-        return ToolError(
-            f"The MCP server {self.name} does not answer ({_cause(error)})." + f" It said: {said}" * bool(said)
-        )
+    async def _connected(self) -> tuple[_Link, Client]:
+        if (link := self._link) is None or link.ended.is_set():
+            link = self._link = _Link(self._new_transport(), self._settings.start_timeout)
+            self._links = {link, *(each for each in self._links if not each.task.done())}
+        if isinstance(client := await asyncio.shield(link.ready), Exception):
+            raise self._down(link, client) from client
+        return link, client
+
+    def _down(self, link: _Link, error: BaseException) -> ToolError:
+        self.hung = isinstance(error, TimeoutError)
+        return ToolError(f"The MCP server {self.name} does not answer ({_cause(error)}).{_last_words(link)}")
+
+
+def _last_words(link: _Link) -> str:
+    return f" It said: {said}" if (said := link.transport.last_words) else ""
 
 
 def _cause(error: BaseException) -> str:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
-    return shorten(describe(error), 300)
+    text = str(error) if isinstance(error, MCPError | TimeoutError) and str(error) else describe(error)
+    return shorten(" ".join(text.split()), 300).rstrip(".")

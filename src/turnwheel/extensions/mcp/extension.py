@@ -14,13 +14,13 @@ from turnwheel.core.calls import ToolContext
 from turnwheel.core.context import TurnContext
 from turnwheel.core.errors import ToolError, UsageError, missing_extra
 from turnwheel.core.extension import Extension
-from turnwheel.core.tool import Access, Effect, Tool
-from turnwheel.extensions.mcp.settings import McpServer, expanded
-from turnwheel.models.keys import is_secret_name
+from turnwheel.core.text import shorten
+from turnwheel.core.tool import Access, Effect, Output, Tool
+from turnwheel.extensions.mcp.settings import McpServer
 from turnwheel.tools.function import tool
 
 if TYPE_CHECKING:
-    from turnwheel.extensions.mcp.connection import Connection
+    from turnwheel.extensions.mcp.server import Server
 
 FOUND_TOOLS = 8
 
@@ -29,54 +29,62 @@ class Mcp(Extension):
     def __init__(self, servers: Mapping[str, McpServer], cwd: Path, *, each_step: bool, search_over: int) -> None:
         if not importlib.util.find_spec("mcp"):
             raise UsageError(missing_extra("MCP", "mcp"))
-        self._servers = servers
+        self._settings = servers
         self._cwd = cwd
         self._each_step = each_step
         self._search_over = search_over
-        self._connections: dict[str, Connection] = {}
-        self._known: dict[str, list[Tool]] = {}
-        """Each server's tools as it last listed them. They stay while it is down, and calls to them get errors."""
+        self._servers: list[Server] = []
         use_tool = self.use_tool
         use_tool.describe_access = lambda turn, arguments: Access(frozenset())  # the call inside it is what is judged
         self._finders: list[Tool] = [self.search_tools, use_tool]
 
     async def __aexit__(self, *exception: object) -> None:
-        connections, self._connections, self._known = self._connections, {}, {}
-        await asyncio.gather(*(connection.close() for connection in connections.values()))
+        servers, self._servers = self._servers, []
+        await asyncio.gather(*(server.close() for server in servers))
 
     async def prepare(self, turn: TurnContext) -> None:
-        await asyncio.gather(*(self._refresh(turn, name) for name in self._servers))
-        tools = turn.scratch[self] = [each for name in self._servers for each in self._known.get(name, ())]
+        if self not in turn.scratch and turn.progress.started.resumed:
+            for server in self._servers:
+                server.told.discard(turn.session_id)
+        tools = turn.scratch[self] = await self._refreshed(turn)
         for each in tools:
             each.listed = len(tools) <= self._search_over
+        await self._log_unlisted(turn, sorted(each.name for each in tools if not each.listed))
 
     async def before_model(self, turn: TurnContext) -> None:
         if self._each_step and turn.progress.step:
-            await turn.configure("an MCP server's tools changed")
+            now = await self._refreshed(turn)
+            if [each.spec for each in now] != [each.spec for each in turn.scratch[self]]:
+                await turn.configure("an MCP server's tools changed")
 
-    async def _refresh(self, turn: TurnContext, name: str) -> None:
-        from turnwheel.extensions.mcp.adapter import McpTool
-        from turnwheel.extensions.mcp.connection import Connection
+    async def _refreshed(self, turn: TurnContext) -> list[Tool]:
+        from turnwheel.extensions.mcp.server import Server  # the SDK is slow to import
 
-        settings = self._servers[name]
-        connection = self._connections.get(name) or self._connections.setdefault(
-            name, Connection(name, settings, self._cwd)
-        )
-        try:
-            for key, value in (settings.env | settings.headers).items():
-                turn.log.secrets.add(expanded(value).rpartition(" ")[2] if is_secret_name(key) else None)
-            listed = await connection.tools()
-        except (ToolError, UsageError) as error:
-            lead = "" if isinstance(error, ToolError) else f"The MCP server {name} was not started: "
-            await turn.notice_once(turn.log.secrets.scrub(f"{lead}{error}"), "mcp_down")
+        secrets, stored = turn.log.secrets, turn.state.definition
+        for settings in self._settings.values():
+            for secret in settings.secrets():
+                secrets.add(secret)
+        self._servers = self._servers or [
+            Server(name, settings, self._settings, self._cwd, secrets) for name, settings in self._settings.items()
+        ]
+        await asyncio.gather(*(server.refresh() for server in self._servers))
+        for server in self._servers:
+            if server.problem and turn.session_id not in server.told:
+                server.told.add(turn.session_id)
+                await turn.notice(server.problem, "mcp_down")
+            for fault in server.faults:
+                await turn.notice_once(secrets.scrub(fault), "bad_tool")
+        return [each for server in self._servers for each in server.tools(stored.tools if stored else ())]
+
+    async def _log_unlisted(self, turn: TurnContext, names: list[str]) -> None:
+        """A change in tools that are only searched for does not show in the stored definition."""
+        if names == (before := turn.records("mcp").get("unlisted", [])):
             return
-        tools: list[Tool] = []
-        for each in listed:
-            try:
-                tools.append(McpTool(connection, each))
-            except (UsageError, TypeError, AttributeError, RecursionError) as error:
-                await turn.notice_once(f"The tool {each.name} of {name} was left out. {error}", "bad_tool")
-        self._known[name] = tools
+        await turn.record("mcp", "unlisted", names or None)
+        if names and before:
+            added, removed = (", ".join(sorted({*a} - {*b})) or "none" for a, b in ((names, before), (before, names)))
+            message = f"MCP tools changed. Added: {shorten(added, 2000)}. Removed: {shorten(removed, 2000)}."
+            await turn.notice(message, "tools_changed")
 
     def tools(self, turn: TurnContext) -> Iterable[Tool]:
         tools: list[Tool] = turn.scratch.get(self, [])
@@ -85,22 +93,28 @@ class Mcp(Extension):
     def instructions(self, turn: TurnContext) -> str:
         if len(turn.scratch.get(self, ())) <= self._search_over:
             return ""
-        return f"The tools of {', '.join(self._servers)} are not listed. Find them with search_tools."
+        return f"The tools of {', '.join(self._settings)} are not listed. Find them with search_tools."
 
     @tool(effects=[Effect.READ_LOCAL], replay_safe=True)
     async def search_tools(self, context: ToolContext, query: str) -> str:
         """Find more tools by keywords. Returns their names and schemas, for use_tool."""
-        words = set(re.findall(r"[^\W_]+", query.lower()))
+        words = {word.removesuffix("s") or word for word in re.findall(r"[^\W_]+", query[:1000].lower())}
+        tools: list[Tool] = context.turn.scratch[self]
+        scores = dict.fromkeys(tools, 0.0)
+        for word in words:
+            hits = {each: 3 * (word in each.name.lower()) + (word in each.spec.description.lower()) for each in tools}
+            spread = sum(map(bool, hits.values())) or 1  # a word that few tools have says more
+            scores = {each: score + hits[each] / spread for each, score in scores.items()}
+        best = sorted(filter(scores.__getitem__, tools), key=scores.__getitem__, reverse=True)[:FOUND_TOOLS]
+        found = (json.dumps(msgspec.to_builtins(each.spec), ensure_ascii=False) for each in best)
+        return "\n".join(found) or "No tool matches."
 
-        def score(each: Tool) -> int:
-            return sum(3 * (word in each.name.lower()) + (word in each.spec.description.lower()) for word in words)
-
-        best = sorted(filter(score, context.turn.scratch[self]), key=score, reverse=True)[:FOUND_TOOLS]
-        return "\n".join(json.dumps(msgspec.to_builtins(each.spec)) for each in best) or "No tool matches."
-
-    @tool(
-        effects=[Effect.WRITE_EXTERNAL], replay_safe=True
-    )  # so that its calls run in order, and can wait for approval
-    async def use_tool(self, context: ToolContext, name: str, arguments: dict[str, Any]) -> str:
+    # Its effect makes its calls run in order. Being replay-safe lets the call inside it wait for an approval.
+    @tool(effects=[Effect.WRITE_EXTERNAL], replay_safe=True)
+    async def use_tool(self, context: ToolContext, name: str, arguments: dict[str, Any]) -> Output:
         """Call a tool that search_tools found."""
-        return await context.call(name, **arguments)
+        if all(each.name != name for each in context.turn.scratch[self]):
+            raise ToolError(f"There is no tool {shorten(name, 80)!r} to use. Find its name with search_tools.")
+        text, step = await context.call(name, **arguments), context.turn.progress.step
+        inner = [each.result for each in step.calls.values() if each.parent_id == context.call_id] if step else []
+        return Output(text, [image for result in inner if result for image in result.images])

@@ -2,15 +2,21 @@
 
 import os
 import re
+from collections.abc import Iterator
 
 from turnwheel.core.errors import UsageError
 from turnwheel.core.settings import Settings
+from turnwheel.models.keys import is_secret_name
+
+_VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
 
 
 class McpServer(Settings, frozen=True, kw_only=True):
     command: str | None = None
     args: list[str] = []
     env: dict[str, str] = {}
+    cwd: str | None = None
+    """From the workspace, which is the default."""
     url: str | None = None
     headers: dict[str, str] = {}
     start_timeout: float = 30
@@ -21,14 +27,30 @@ class McpServer(Settings, frozen=True, kw_only=True):
         self.require_positive("start_timeout", "timeout")
         if bool(self.command) == bool(self.url):
             raise UsageError("An MCP server has either a `command` or a `url`.")
+        if self.url and not self.url.lower().startswith(("http://", "https://", "${")):
+            raise UsageError("An MCP server's `url` starts with http:// or https://.")
+
+    def secrets(self) -> Iterator[str | None]:
+        """The values that look like keys by the name of their header, parameter or variable."""
+        parameters = re.findall(r"[?&]([^=&]+)=([^&#]+)", self.url or "")
+        for name, value in (*self.env.items(), *self.headers.items(), *parameters):
+            if is_secret_name(name):
+                yield _VARIABLE.sub(lambda match: _value(match) or "", value).rpartition(" ")[2]
+        for text in (self.url or "", *self.args, *self.env.values(), *self.headers.values()):
+            yield from (_value(match) for match in _VARIABLE.finditer(text) if is_secret_name(match[1]))
 
 
 def expanded(text: str) -> str:
     """`${NAME}` and `${NAME:-default}` stand for environment variables."""
 
-    def value(match: re.Match[str]) -> str:
-        if (found := os.environ.get(match[1]) or match[2]) is None:
+    def required(match: re.Match[str]) -> str:
+        if (value := _value(match)) is None:
             raise UsageError(f"it needs the variable {match[1]}")
-        return found
+        return value
 
-    return re.sub(r"\$\{(\w+)(?::-([^}]*))?\}", value, text)
+    return _VARIABLE.sub(required, text)
+
+
+def _value(match: re.Match[str]) -> str | None:
+    value = os.environ.get(match[1])
+    return value if match[2] is None else value or match[2]

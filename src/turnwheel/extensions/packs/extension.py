@@ -1,22 +1,33 @@
 """The packs of a session: those that the manifest uses, and those that the model has added from its sources."""
 
-import json
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from turnwheel.core.calls import ToolContext
 from turnwheel.core.context import TurnContext
 from turnwheel.core.errors import ToolError, UsageError
 from turnwheel.core.extension import Extension
-from turnwheel.core.files import read_settings_file
+from turnwheel.core.text import shorten
+from turnwheel.core.threads import start_thread
 from turnwheel.core.tool import Effect, Tool
-from turnwheel.extensions.packs.pack import LOCK_FILE, Pack, Packs, read_pack
-from turnwheel.extensions.packs.tools import PackedTool
+from turnwheel.extensions.packs.lock import require_pinned
+from turnwheel.extensions.packs.pack import Pack, Packs, PackTool, read_manifest, read_pack
+from turnwheel.extensions.packs.tools import Executable, Module
+from turnwheel.extensions.packs.wasi import Grant
 from turnwheel.tools.function import tool
 from turnwheel.workspace.commands import Commands
-from turnwheel.workspace.folder import write_atomically
 
-_ADDED = "packs"
+MAX_AVAILABLE = 100
+_ADDED, _CHANGED = "packs", "packs_changed"
+
+
+class _Shelf(NamedTuple):
+    packs: dict[str, Pack]
+    tools: list[Tool]
+    available: list[str]
+    """A line about each pack that the model may add."""
 
 
 class PackShelf(Extension):
@@ -29,80 +40,87 @@ class PackShelf(Extension):
     async def __aexit__(self, *exception: object) -> None:
         await self._commands.close()
 
+    async def prepare(self, turn: TurnContext) -> None:
+        shelf = _Shelf({}, [], [])
+        wanted = [*((text, False) for text in self._settings.use), *((name, True) for name in turn.records(_ADDED))]
+        for name, added in wanted:
+            try:
+                pack = await (self._from_source(name) if added else start_thread(partial(read_pack, self._path(name))))
+                if shelf.packs.setdefault(pack.manifest.name, pack) is not pack:
+                    raise UsageError(f"Another pack is named {pack.manifest.name}.")
+            except (UsageError, ToolError) as error:
+                await turn.notice_once(f"The pack {name} was left out. {error}", "bad_pack")
+                continue
+            for declared in pack.manifest.tools:
+                try:
+                    shelf.tools.append(self._tool(pack, declared, added=added))
+                except UsageError as error:
+                    await turn.notice_once(f"The tool {declared.name} of {name} was left out. {error}", "bad_tool")
+        for name, folder in list(self._available().items())[:MAX_AVAILABLE]:
+            try:
+                shelf.available.append(f"- {name}: {shorten(' '.join(read_manifest(folder).description.split()), 200)}")
+            except UsageError as error:
+                await turn.notice_once(f"The pack {name} was left out. {error}", "bad_pack")
+        turn.scratch[self] = shelf
+
+    def tools(self, turn: TurnContext) -> Iterable[Tool]:
+        return [*turn.scratch[self].tools, *self._managers]
+
+    def instructions(self, turn: TurnContext) -> str:
+        rows = turn.scratch[self].available
+        return "\n".join(["Packs of tools and skills that add_pack can add:", *rows]) if rows else ""
+
+    def skill_folders(self, turn: TurnContext) -> Iterator[Path]:
+        packs: Iterable[Pack] = turn.scratch[self].packs.values()
+        return (pack.folder / pack.manifest.skills for pack in packs if pack.manifest.skills)
+
+    async def before_model(self, turn: TurnContext) -> None:
+        if turn.records(_CHANGED):  # stored, since a turn that is resumed would otherwise keep its old list
+            await turn.configure("the model changed its packs")
+            await turn.record(_CHANGED, "pending", None)
+
     def _path(self, text: str) -> Path:
         return (self._root / Path(text).expanduser()).resolve()
 
     def _available(self) -> dict[str, Path]:
-        found = (
-            path.parent
-            for source in reversed(self._settings.sources)
-            for path in self._path(source).glob("*/pack.toml")
-        )
-        return dict(sorted((folder.name, folder) for folder in found))
+        """By name. The first source that has one wins."""
+        manifests = (path for source in self._settings.sources[::-1] for path in self._path(source).glob("*/pack.toml"))
+        return dict(sorted({path.parent.name: path.parent for path in manifests}.items()))
 
-    async def prepare(self, turn: TurnContext) -> None:
-        packs: list[Pack] = []
-        tools: list[Tool] = []
-        for name, pinned in (
-            *((text, False) for text in self._settings.use),
-            *((name, True) for name in turn.records(_ADDED)),
-        ):
-            try:
-                packs.append(self._pinned(name) if pinned else read_pack(self._path(name)))
-            except (UsageError, ToolError, OSError) as error:
-                await turn.notice_once(f"The pack {name} was left out. {error}", "bad_pack")
-        for pack in packs:
-            folders = {text: self._path(text) for text in self._settings.files.get(pack.manifest.name, ())}
-            for declared in pack.manifest.tools:
-                try:
-                    tools.append(PackedTool(pack, declared, self._root, folders, self._commands))
-                except UsageError as error:
-                    await turn.notice_once(
-                        f"The tool {declared.name} of {pack.manifest.name} was left out. {error}", "bad_tool"
-                    )
-        turn.scratch[self] = (packs, tools, dict(turn.records(_ADDED)))
-
-    def tools(self, turn: TurnContext) -> Iterable[Tool]:
-        return [*turn.scratch[self][1], *self._managers]
-
-    def instructions(self, turn: TurnContext) -> str:
-        return f"add_pack can add: {', '.join(self._available()) or 'nothing yet'}." if self._managers else ""
-
-    def skill_folders(self, turn: TurnContext) -> Iterator[Path]:
-        return (pack.folder / pack.manifest.skills for pack in turn.scratch[self][0] if pack.manifest.skills)
-
-    async def before_model(self, turn: TurnContext) -> None:
-        if turn.scratch[self][2] != turn.records(_ADDED):
-            await turn.configure("the model changed its packs")
-
-    def _pinned(self, name: str) -> Pack:
-        """The first use of a pack pins it, and any later one must match."""
+    async def _from_source(self, name: str) -> Pack:
         if (folder := self._available().get(name)) is None:
             raise ToolError(f"There is no pack {name!r}. There are: {', '.join(self._available()) or 'none'}.")
-        pack, lock = read_pack(folder), self._root / LOCK_FILE
-        try:
-            pins = dict(json.loads(read_settings_file(lock))) if lock.exists() else {}
-        except (ValueError, TypeError) as error:
-            raise ToolError(
-                f"{lock} is damaged ({error}). Restore it, or delete it to pin every pack again."
-            ) from error
-        if name not in pins:
-            write_atomically(lock, json.dumps(pins | {name: pack.digest}, indent=2).encode() + b"\n", name=LOCK_FILE)
-        elif pins[name] != pack.digest:
-            raise ToolError(f"{name} does not match its hash in {LOCK_FILE}. To accept it, the user removes that line.")
+        pack = await start_thread(partial(read_pack, folder))
+        if pack.manifest.name != name:  # grants and rules go by the name, so a pack may not claim another's
+            raise UsageError(f"The pack in {folder} is named {pack.manifest.name}. Give its folder the same name.")
+        require_pinned(pack, self._root)
         return pack
+
+    def _tool(self, pack: Pack, declared: PackTool, *, added: bool) -> Tool:
+        if not declared.wasm:
+            # The user did not choose this pack, so its word on what an unconfined program does is not taken.
+            return Executable(pack, declared, None if added else declared.effects, self._root, self._commands)
+        grants = {
+            text: Grant(self._path(text), writable)
+            for table, writable in ((self._settings.read, False), (self._settings.write, True))
+            for text in table.get(pack.manifest.name, ())
+        }
+        return Module(pack, declared, grants, self._root)
+
+    async def _change(self, turn: TurnContext, name: str, digest: str | None) -> None:
+        await turn.record(_CHANGED, "pending", True)
+        await turn.record(_ADDED, name, digest, rewinds=True)
 
     @tool(effects=[Effect.WRITE_LOCAL], replay_safe=True)
     async def add_pack(self, context: ToolContext, name: str) -> str:
         """Add a pack of tools and skills to this session, from your next reply on."""
-        pack = self._pinned(name)
-        await context.turn.record(_ADDED, name, pack.digest, rewinds=True)
-        return f"Added {name}. {pack.manifest.description}"
+        await self._change(context.turn, name, (await self._from_source(name)).digest)
+        return f"Added {name}."
 
     @tool(effects=[Effect.WRITE_LOCAL], replay_safe=True)
     async def remove_pack(self, context: ToolContext, name: str) -> str:
         """Remove a pack that you added."""
         if name not in context.turn.records(_ADDED):
             raise ToolError(f"You have not added a pack {name!r}.")
-        await context.turn.record(_ADDED, name, None, rewinds=True)
+        await self._change(context.turn, name, None)
         return f"Removed {name}."

@@ -15,6 +15,7 @@ from turnwheel.core.settings import Settings
 from turnwheel.core.tool import Effect
 
 MAX_PACK_BYTES = 256 * 2**20
+MAX_MEMORY_MB = 4096
 LOCK_FILE = "turnwheel.lock"
 
 
@@ -23,8 +24,10 @@ class Packs(Settings, frozen=True, kw_only=True):
     """Packs that are always there."""
     sources: list[str] = []
     """Folders of packs that the model may add and remove. Naming one is the grant."""
-    files: dict[str, list[str]] = {}
-    """By pack: the folders that its WASI modules may read and write."""
+    read: dict[str, list[str]] = {}
+    """By pack: the folders that its WASI modules may read."""
+    write: dict[str, list[str]] = {}
+    """By pack: those that they may also write."""
 
     def paths(self, root: Path) -> list[Path]:
         """All that decides what the packs do, which the agent must therefore not write."""
@@ -44,6 +47,8 @@ class PackTool(Settings, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         self.require_positive("timeout", "memory_mb")
+        if self.memory_mb > MAX_MEMORY_MB:
+            raise UsageError(f"`memory_mb` is at most {MAX_MEMORY_MB}.")
         if bool(self.command) == bool(self.wasm):
             raise UsageError("A tool has either a `command` or a `wasm` module.")
 
@@ -58,6 +63,8 @@ class PackManifest(Settings, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[a-zA-Z0-9_-]{1,32}", self.name):
             raise UsageError("A pack's `name` is up to 32 letters, digits, _ and -.")
+        if len({tool.name for tool in self.tools}) < len(self.tools):
+            raise UsageError("Two tools have the same `name`. Rename one.")
 
 
 class Pack(NamedTuple):
@@ -66,16 +73,35 @@ class Pack(NamedTuple):
     digest: str
 
 
-def read_pack(folder: Path) -> Pack:
-    path = folder / "pack.toml"
+def read_manifest(folder: Path) -> PackManifest:
+    text = read_settings_file(path := folder / "pack.toml")
     try:
-        manifest = msgspec.convert(tomllib.loads(read_settings_file(path)), PackManifest)
-    except (tomllib.TOMLDecodeError, msgspec.ValidationError) as error:
-        raise UsageError(f"{path}: {error}") from error
+        manifest = msgspec.convert(tomllib.loads(text), PackManifest)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid TOML: {error}.") from error
+    except msgspec.ValidationError as error:
+        raise UsageError(f"{path}, line {_line_of(text, str(error))}: {error}") from error
     for named in filter(None, (manifest.skills, *(tool.wasm for tool in manifest.tools))):
-        if not (folder / named).resolve().is_relative_to(folder.resolve()) or not (folder / named).exists():
-            raise UsageError(f"{path}: {named} is not in the pack.")
-    return Pack(folder, manifest, digest_of(folder))
+        if not os.path.exists(folder / named) or not (folder / named).resolve().is_relative_to(folder.resolve()):
+            line = text.count("\n", 0, max(0, text.find(f'"{named}"'))) + 1
+            raise UsageError(f"{path}, line {line}: {named} is not in the pack.")
+    return manifest
+
+
+def _line_of(text: str, problem: str) -> int:
+    """TOML's parser keeps no positions, so look for the tool and then the key that the problem names."""
+    position = 0
+    if number := re.search(r"\$\.tools\[(\d+)\]", problem):
+        starts = [match.start() for match in re.finditer(r"^[ \t]*\[\[tools\]\]", text, re.MULTILINE)]
+        position = next(iter(starts[int(number[1]) :]), 0)
+    named = re.search(r"unknown field `([^`]+)`|\.(?!tools\b)(\w+)(?:\[\d+\])?`$", problem)
+    if named and (key := re.search(rf"^[ \t]*{re.escape(named[1] or named[2])}\b", text[position:], re.MULTILINE)):
+        position += key.start()
+    return text.count("\n", 0, position) + 1
+
+
+def read_pack(folder: Path) -> Pack:
+    return Pack(folder, read_manifest(folder), digest_of(folder))
 
 
 def digest_of(folder: Path) -> str:
@@ -88,5 +114,9 @@ def digest_of(folder: Path) -> str:
             if (size := size + path.stat().st_size) > MAX_PACK_BYTES:
                 raise UsageError(f"The pack in {folder} is over {MAX_PACK_BYTES >> 20} MB.")
             name, runnable = os.fsencode(path.relative_to(folder)), path.stat().st_mode & 0o100
-            digest.update(b"%b\0%d\0%b" % (name, runnable, hashlib.sha256(path.read_bytes()).digest()))
+            try:
+                with path.open("rb") as file:
+                    digest.update(b"%b\0%d\0%b" % (name, runnable, hashlib.file_digest(file, "sha256").digest()))
+            except OSError as error:
+                raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
     return f"sha256:{digest.hexdigest()}"

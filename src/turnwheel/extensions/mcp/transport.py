@@ -1,0 +1,121 @@
+"""The streams to one server, and what we learn from watching them."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import AsyncIterator, Callable
+from pathlib import Path
+from typing import Any
+
+import anyio
+import httpx2
+from mcp import StdioServerParameters
+from mcp.client.stdio import stdio_client
+from mcp.client.streamable_http import streamable_http_client
+from mcp_types.methods import validate_server_result
+
+from turnwheel.core.secrets import Secrets
+from turnwheel.extensions.mcp.settings import McpServer, expanded
+
+MAX_EVENT_BYTES = 64 * 2**20
+_KEPT_STDERR = 600
+_STRICTEST_PROTOCOL = "2025-11-25"
+
+
+class Transport:
+    def __init__(self, settings: McpServer, workspace: Path, secrets: Secrets) -> None:
+        self._settings = settings
+        self._workspace = workspace
+        self._secrets = secrets
+        self._stderr = b""
+        self._refusal = ""
+        self.unreadable_tools: set[str] = set()
+
+    @property
+    def last_words(self) -> str:
+        """The end of its standard error, or its HTTP status if that was a refusal."""
+        return self._refusal or " ".join(self._stderr.decode(errors="replace").split())
+
+    @contextlib.asynccontextmanager
+    async def streams(self, on_end: Callable[[], None]) -> AsyncIterator[Any]:
+        """For the SDK's client. `on_end` is called if the server hangs up."""
+        relayed, for_client = anyio.create_memory_object_stream[Any]()
+
+        async def relay(incoming: Any) -> None:
+            with relayed, contextlib.suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
+                async for message in incoming:
+                    self._mend_listing(getattr(getattr(message, "message", None), "result", {}))
+                    await relayed.send(message)
+            on_end()
+
+        with relayed, for_client:
+            async with self._http() if self._settings.url else self._stdio() as (incoming, outgoing):
+                relaying = asyncio.create_task(relay(incoming))
+                try:
+                    yield for_client, outgoing
+                finally:
+                    relaying.cancel()
+
+    def _mend_listing(self, result: dict[str, Any]) -> None:
+        """The SDK refuses a whole list of tools for one that is malformed."""
+        if isinstance(listed := result.get("tools"), list):
+            result["tools"] = list(filter(None, map(self._readable, listed)))
+
+    def _readable(self, tool: Any) -> dict[str, Any] | None:
+        try:
+            used = {key: tool[key] for key in ("name", "description", "annotations") if tool.get(key) is not None}
+            schema = {key: value for key, value in (tool.get("inputSchema") or {}).items() if value is not None}
+            used["inputSchema"] = {"type": "object"} | schema
+            validate_server_result("tools/list", _STRICTEST_PROTOCOL, {"tools": [used]})
+        except (AttributeError, ValueError):
+            self.unreadable_tools.add(str(tool.get("name") if isinstance(tool, dict) else tool)[:80])
+            return None
+        return used
+
+    @contextlib.asynccontextmanager
+    async def _http(self) -> AsyncIterator[Any]:
+        async def note_status(response: httpx2.Response) -> None:
+            if response.request.method == "POST":
+                self._refusal = f"HTTP {response.status_code} {response.reason_phrase}" * response.is_error
+
+        async with (
+            httpx2.AsyncClient(
+                headers={name: expanded(value) for name, value in self._settings.headers.items()},
+                timeout=httpx2.Timeout(self._settings.start_timeout, read=None),
+                event_hooks={"response": [note_status]},
+            ) as http,
+            streamable_http_client(
+                expanded(self._settings.url or ""),
+                http_client=http,
+                max_sse_event_size=MAX_EVENT_BYTES,
+                keep_open_on_network_error=True,  # so that one call's failure does not end the others
+            ) as streams,
+        ):
+            yield streams
+
+    @contextlib.asynccontextmanager
+    async def _stdio(self) -> AsyncIterator[Any]:
+        process, loop = self._process(), asyncio.get_running_loop()
+        ours, theirs = os.pipe()
+        loop.add_reader(ours, self._drain, ours)  # a server whose standard error fills up would hang
+        try:
+            with open(theirs, "w") as errors:  # noqa: ASYNC230 - a pipe
+                async with stdio_client(process, errors) as streams:
+                    yield streams
+        finally:
+            loop.remove_reader(ours)
+            os.close(ours)
+
+    def _process(self) -> StdioServerParameters:
+        settings, env = self._settings, self._secrets.without_keys(os.environ)
+        if not settings.cwd and {"-m", "-c"}.intersection(settings.args):
+            env["PYTHONSAFEPATH"] = "1"  # or Python would import whatever the agent had put in the workspace
+        return StdioServerParameters(
+            command=os.path.expanduser(expanded(settings.command or "")),
+            args=[expanded(each) for each in settings.args],
+            env=env | {name: expanded(value) for name, value in settings.env.items()},
+            cwd=self._workspace / os.path.expanduser(expanded(settings.cwd or ".")),
+        )
+
+    def _drain(self, descriptor: int) -> None:
+        self._stderr = (self._stderr + os.read(descriptor, 65536))[-_KEPT_STDERR:]
