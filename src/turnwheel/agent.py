@@ -257,6 +257,12 @@ class Agent:
             lambda control: rewind_session(control, to_turn, force=force, dry_run=dry_run)
         )
 
+    async def forget_harness(self, session: Session) -> bool:
+        """Give an `acp:` model a new session of its own from the next prompt on. False if it had none."""
+        from turnwheel.extensions.harness.memory import forget
+
+        return await session.between_turns(forget)
+
     async def run(self, prompt: Prompt, **options: Unpack[RunOptions]) -> Result:
         """Run one turn, in a new session unless `session_id` names one. Cancelling this task cancels the turn."""
         async with self._turn(prompt, options) as turn:
@@ -313,8 +319,18 @@ def _mcp(servers: Mapping[str, Any], root: Path | None, context: Context) -> lis
 def _models(default: Model | ModelClient, alternates: Mapping[str, AnyModel]) -> Models:
     if DEFAULT_MODEL in alternates:
         raise UsageError(f"`{DEFAULT_MODEL}` is the name of the agent's own model. Give the alternate another.")
-    named = {name: connect(each) for name, each in {DEFAULT_MODEL: default, **alternates}.items()}
+    named = {name: _named_model(each) for name, each in {DEFAULT_MODEL: default, **alternates}.items()}
     return Models(named, lambda name: connect(default.sibling(name) if isinstance(default, Model) else name))
+
+
+def _named_model(given: AnyModel) -> ModelClient:
+    """Only the agent's definition can name a harness, since that runs a program. A switch or an import cannot."""
+    model = given if isinstance(given, Model | ModelClient) else Model(given)
+    if isinstance(model, Model) and model.provider == "acp":
+        from turnwheel.extensions.harness.model import Harness
+
+        return Harness(model)
+    return connect(model)
 
 
 def _checked_tools(given: Iterable[Tool | Callable[..., Any]]) -> list[Tool]:

@@ -22,7 +22,7 @@ from turnwheel.extensions.workspace_size import WorkspaceSize
 from turnwheel.tools import small
 from turnwheel.tools.conversation import Conversation
 from turnwheel.tools.files import Files
-from turnwheel.tools.launching import ShellSettings
+from turnwheel.tools.launching import Launcher, ShellSettings
 from turnwheel.tools.memory import Memory
 from turnwheel.tools.shell import Shell
 from turnwheel.tools.skills import Skills
@@ -104,7 +104,7 @@ def builtin_extensions(
     toolsets = [Web(offered), Conversation(offered)]
     if folder is None:
         return toolsets
-    toolsets += [Files(folder, offered), Shell(folder, offered, shell, sandbox)]
+    toolsets += [Files(folder, offered), Shell(folder, offered, Launcher(shell, sandbox))]
     for toolset in toolsets if is_small else ():
         toolset.abridge()
     hosts = [*permissions.network, *permissions.patterns("allow", "web_fetch")]

@@ -76,8 +76,8 @@ class Setup:
     agent_file: Path | None
 
     @classmethod
-    def for_new_turn(cls, flags: Flags, stored: dict[str, Any] | None) -> "Setup":
-        workspace = Path.cwd().resolve()
+    def for_new_turn(cls, flags: Flags, stored: dict[str, Any] | None, folder: Path | None = None) -> "Setup":
+        workspace = (folder or Path.cwd()).resolve()
         if stored and (own := Path(stored["workspace"])) != workspace and own.is_dir():
             say(f"Working in the session's own workspace, {(workspace := own)}.")
         agent_file = Path(flags.agent).resolve() if flags.agent else None
@@ -111,11 +111,10 @@ class Setup:
             agent_file,
         )
 
-    def agent(self, store: Store) -> Agent:
+    def agent(self, store: Store, **overrides: Any) -> Agent:
         table = overlay({"permissions": {"unattended": "deny"}}, self.table)
-        return build_agent(
-            table, self.workspace, store=store, output=self.schema, control_files=filter(None, [self.agent_file])
-        )
+        controls = filter(None, [self.agent_file])
+        return build_agent(table, self.workspace, store=store, output=self.schema, control_files=controls, **overrides)
 
     def stored(self) -> dict[str, Any]:
         agent = str(self.agent_file) if self.agent_file else None

@@ -45,9 +45,9 @@ async def run(prompt: str, flags: Flags) -> int:
     images = [Image.from_file(path) for path in flags.images]
     split_prompt(text, images)
     store = open_store(store_path())
-    earlier = await _earlier_session(store, flags)
+    earlier = await earlier_session(store, flags)
     if earlier and not flags.fork_session:
-        _require_free(earlier)
+        require_free(earlier)
     setup = Setup.for_new_turn(flags, await store.settings(earlier.id) if earlier else None)
     agent = setup.agent(store)
     agent.model.check()
@@ -62,7 +62,7 @@ async def run(prompt: str, flags: Flags) -> int:
 
 async def resume(session_id: str, flags: Flags) -> int:
     store = open_store(store_path())
-    _require_free(await _existing(store, session_id))
+    require_free(await _existing(store, session_id))
     if result := await _final_result(store, session_id):
         (printer := Printer(flags.output_format, lambda: None)).put(result)
         printer.finish()
@@ -109,7 +109,7 @@ def _read_prompt(flags: Flags) -> str:
         return data.decode(errors="replace")
 
 
-async def _earlier_session(store: Store, flags: Flags) -> SessionInfo | None:
+async def earlier_session(store: Store, flags: Flags) -> SessionInfo | None:
     if sum(map(bool, (flags.session_id, flags.resume, flags.latest))) > 1:
         raise UsageError("Choose one of --session-id, --resume and --continue.")
     if flags.resume is not None:
@@ -131,7 +131,7 @@ async def _existing(store: Store, session_id: str) -> SessionInfo:
     raise SessionNotFoundError(session_id)
 
 
-def _require_free(info: SessionInfo) -> None:
+def require_free(info: SessionInfo) -> None:
     """The session would refuse too, but only after this run had replaced its owner's settings."""
     if info.state == "running" and not info.interrupted:
         raise SessionBusyError(info.id)

@@ -16,7 +16,7 @@ from turnwheel.core.ending import Ending, EndTurn, interrupted_while_running
 from turnwheel.core.errors import StoreError, ToolError, describe
 from turnwheel.core.extension import Amend, Call
 from turnwheel.core.gate import NotRunError, admit
-from turnwheel.core.outputs import stored_result
+from turnwheel.core.outputs import stored_result, whole_output
 from turnwheel.core.parts import ToolCall
 from turnwheel.core.questions import ask
 from turnwheel.core.state import OUTCOME_UNKNOWN
@@ -25,6 +25,7 @@ from turnwheel.core.tool import Output, Workspace
 
 MAX_PARALLEL_CALLS = 32
 MAX_NESTING = 8
+NESTED_OUTPUT_CHARS = 4 * 2**20
 _PARENT_ENDED = "[interrupted] The call that made this one ended first. Nothing ran."
 
 
@@ -127,6 +128,22 @@ async def _amend(turn: TurnContext, call: Call, result: e.ToolFinished) -> e.Too
     return result
 
 
+class NestedCalls:
+    """Names the calls that one call makes. Each time that it runs, the same call gets the same id."""
+
+    def __init__(self, parent_id: str) -> None:
+        self._parent_id = parent_id
+        self._made: Counter[str] = Counter()
+
+    def next(self, name: str, arguments: dict[str, Any]) -> ToolCall:
+        if self._parent_id.count(".") >= MAX_NESTING:
+            raise ToolError(f"Calls may be nested {MAX_NESTING} deep at most.")
+        text = msgspec.json.encode(arguments, order="sorted").decode()
+        content = stable_id(name, text, length=24)
+        self._made[content] += 1
+        return ToolCall(name, text, f"{self._parent_id}.{stable_id(content, str(self._made[content]), length=9)}")
+
+
 class ToolContext:
     """What a tool gets by declaring a parameter of this type. The model does not see that parameter."""
 
@@ -142,12 +159,22 @@ class ToolContext:
         self.may_park: bool = call.tool.replay_safe and (parent is None or parent.may_park)
         """A parked call starts again from the top when the turn resumes, so that must be safe."""
         self._loop = asyncio.get_running_loop()
-        self._made: Counter[str] | None = None
+        self._nested: NestedCalls | None = None
         self._held = ""
 
     @property
     def cancelled(self) -> bool:
         return self.cancel_signal.is_set()
+
+    @property
+    def is_nested(self) -> bool:
+        """Its output goes to a script or another tool, not to the model."""
+        return self.admitted.parent_id is not None
+
+    @property
+    def output_chars(self) -> int:
+        """How much a tool that bounds its own output should return."""
+        return NESTED_OUTPUT_CHARS if self.is_nested else self.turn.output_chars
 
     @property
     def started_seq(self) -> int:
@@ -191,18 +218,11 @@ class ToolContext:
 
         If this tool runs again, a nested call that had finished returns its stored output instead of running.
         """
-        if self.call_id.count(".") >= MAX_NESTING:
-            raise ToolError(f"Calls may be nested {MAX_NESTING} deep at most.")
-        text = msgspec.json.encode(arguments, order="sorted").decode()
-        self._made = self._made or Counter()
-        self._made[name + text] += 1
-        call_id = f"{self.call_id}.{stable_id(name, text, str(self._made[name + text]), length=9)}"
-        result = await run_call(self.turn, ToolCall(name, text, call_id), self)
+        self._nested = self._nested or NestedCalls(self.call_id)
+        result = await run_call(self.turn, self._nested.next(name, arguments), self)
         if result.is_error:
             raise ToolError(result.output)
-        cut = result.blob and not result.bounded_by_tool
-        whole = await self.turn.log.store.get_blob(self.session_id, result.blob) if cut else None
-        return result.output if whole is None else whole.decode()
+        return await whole_output(self.turn.log, result)
 
     async def ask(self, prompt: str, *, seconds: float | None = None) -> str:
         """Ask the user. With nobody at hand the turn parks, and this tool runs again once there is an answer."""

@@ -6,7 +6,7 @@ import re
 import threading
 import time
 from collections.abc import Collection, Iterable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 
@@ -21,8 +21,11 @@ from turnwheel.core.log import Log
 from turnwheel.core.model import DEFAULT_MODEL, DEFAULT_OUTPUT_CAP, ModelClient, Request
 from turnwheel.core.parts import Text
 from turnwheel.core.state import State
-from turnwheel.core.text import FENCE_INSTRUCTIONS
+from turnwheel.core.text import FENCE_INSTRUCTIONS, valid_text
 from turnwheel.core.tool import Tool
+
+if TYPE_CHECKING:
+    from turnwheel.core.runner import Runner
 
 _LEAST_OUTPUT_CHARS = 1000
 
@@ -37,7 +40,7 @@ class Occupancy(NamedTuple):
 
 
 class TurnContext:
-    def __init__(self, agent: Definition, log: Log, deps: Any) -> None:
+    def __init__(self, agent: Definition, log: Log, deps: Any, runner: "Runner | None" = None) -> None:
         assert log.state.turn
         self.agent = agent
         self.log = log
@@ -47,7 +50,12 @@ class TurnContext:
         self.id = self.progress.id
         self.session_id = log.id
         self.limits = agent.limits
+        self.runner = runner
+        self.ancestors: tuple[TurnContext, ...] = runner.ancestors if runner else ()
+        """For a child: its parent's turn, then that one's parent's, and so on."""
         self.tools: dict[str, Tool] = {}
+        self.sends_tools = True
+        """False for a model that has no tool calling."""
         self.scratch: dict[object, Any] = {}
         """For extensions' working state. It is not stored, so it starts empty when a turn is resumed."""
         self.report: dict[str, Any] = {}
@@ -137,7 +145,7 @@ class TurnContext:
             if (self.agent.fence_tools and self.tools) or _has_fenced_input(self.state):
                 pieces.append(FENCE_INSTRUCTIONS)
             instructions = "\n\n".join(filter(str.strip, pieces))
-            specs = [self.tools[name].spec for name in sorted(self.tools) if self.tools[name].listed]
+            specs = [self.tools[name].spec for name in sorted(self.tools) if self.tools[name].listed] * self.sends_tools
         now = {spec.name for spec in specs}
         before = {spec.name for spec in stored.tools} if stored else now
         model, added, removed = self.agent.models.default.name, sorted(now - before), sorted(before - now)
@@ -147,7 +155,14 @@ class TurnContext:
             entry.instructions,
             entry.tools,
         ):
-            await self.append(entry)
+            await self.append(msgspec.structs.replace(entry, supplied=list(self._supplied(entry.instructions))))
+
+    def _supplied(self, instructions: str) -> Iterable[e.Supplied]:
+        for extension in self.agent.seams.needing_setup:
+            text = self.log.secrets.scrub(valid_text(extension.instructions(self)))
+            start, names = instructions.find(text), [tool.name for tool in extension.tools(self)]
+            if start >= 0 and (text or names):
+                yield e.Supplied(extension.name, start, start + len(text), names)
 
     @property
     def model_name(self) -> str:

@@ -146,9 +146,20 @@ class Control:
     async def close_unfinished(self, cause: str) -> None:
         """Cancel the turn that nobody is driving, if there is one."""
         log, turn = self.log, self.log.state.turn
+        await cancel_children(log)
         if turn is None or log.state.activity == "idle":
             return
         ending = Ending("cancelled", cause=cause, phase="approval" if turn.questions else "parked")
         await log.append(*close_calls(turn, ending))
         closed = mail_closed_by(ending, await log.store.inbox(log.id))
         await log.append(result_of(turn, ending, closed), consume=closed)
+
+
+async def cancel_children(log: Log) -> None:
+    """End those of the latest turn that are unfinished, which takes no driver."""
+    children = log.state.turn.children if log.state.turn else {}
+    for child_id in [name for name, child in children.items() if child.finished is None]:
+        info = await log.store.info(child_id)
+        if info and info.parent == log.id:  # a fork's log names the children of its original
+            await Control(Log(log.store, child_id, log.secrets)).post(Stop("cancelled", "parent"))
+        await log.append(e.ChildFinished(child_id, "cancelled"))

@@ -92,7 +92,10 @@ def _blobs_in(entry: e.Entry) -> Iterator[str]:
             yield entry.blob
             parts = entry.images
         case e.Message():
+            yield from entry.variables.values()
             parts = entry.parts
+        case e.RequestCaptured():
+            yield entry.blob
         case e.Compacted():
             yield from blobs_of(entry.replacement)
         case e.Result():

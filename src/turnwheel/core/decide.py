@@ -22,7 +22,11 @@ class Review(Struct, frozen=True):
     """The model has stopped. The turn completes unless something reopens it."""
 
 
-def decide(turn: TurnState, max_steps: int) -> AskModel | RunCalls | Review | Ending:
+Choice = AskModel | Review
+"""Where an extension may choose otherwise. Open calls and limits leave no choice."""
+
+
+def decide(turn: TurnState, max_steps: int) -> Choice | RunCalls | Ending:
     if turn.steps >= max_steps:
         return Ending.because("max_steps", "max_steps", f"The turn reached its limit of {max_steps} steps.")
     if calls := [state.call for state in turn.open_calls if state.parent_id is None]:
@@ -32,6 +36,7 @@ def decide(turn: TurnState, max_steps: int) -> AskModel | RunCalls | Review | En
         if count >= STALL_STEPS:
             reason = f"{count} steps in a row failed the same way. {shorten(min(ways), 300)}"
             return Ending.because("stalled", "repeated_failure", reason)
-        if not (turn.step.calls or turn.unanswered or turn.step.reply.stop == "pause"):
+        goes_on = turn.step.calls or turn.step.reply.stop == "pause"
+        if not turn.unanswered and (turn.step.concluded or not goes_on):
             return Review()
     return AskModel(text_only=turn.steps == max_steps - 1)

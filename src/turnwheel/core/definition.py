@@ -38,6 +38,7 @@ class Definition:
     load_output: Callable[[Any], Any] | None
     """Turns a result's stored output into the type that the user asked for."""
     compact: "Callable[[TurnContext, str], Awaitable[Compacted | None]]"
+    takes_variables: bool = False
 
     def check_switch(self, switch: ModelSwitched) -> None:
         cap = switch.max_output_tokens
@@ -50,6 +51,10 @@ class Definition:
                 raise UsageError("Switch to a model by name. Give a Model its name with Agent(alternates={...}).")
             self.check_priced(client := self.models.get(switch.model))
             client.check()
+
+    def check_variables(self, variables: object) -> None:
+        if variables and not self.takes_variables:
+            raise UsageError('Variables are for scripts. Turn code mode on: set code.mode to "tool" or "blocks".')
 
     def check_priced(self, model: ModelClient) -> None:
         if self.limits.in_dollars and model.price(0) is None:

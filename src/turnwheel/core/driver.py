@@ -4,9 +4,9 @@ import asyncio
 
 from turnwheel.core.calls import run_next_calls
 from turnwheel.core.context import TurnContext
-from turnwheel.core.decide import AskModel, Review, RunCalls, decide
+from turnwheel.core.decide import AskModel, Choice, Review, RunCalls, decide
 from turnwheel.core.ending import Ending
-from turnwheel.core.requests import take_step
+from turnwheel.core.requests import refuse_any_input, take_step
 
 
 async def drive(turn: TurnContext) -> Ending:
@@ -15,7 +15,12 @@ async def drive(turn: TurnContext) -> Ending:
         if progress.steps % 16 == 15:  # a model and tools that never wait must not starve other sessions
             await asyncio.sleep(0)
         await turn.take_mail(steers=not progress.open_calls and progress.steps < max_steps)
-        match decide(progress, max_steps):
+        action = decide(progress, max_steps)
+        if isinstance(action, Choice):
+            if await refuse_any_input(turn):
+                continue  # what is left may call for something else
+            action = await _chosen(turn, action)
+        match action:
             case AskModel(text_only):
                 await take_step(turn, text_only=text_only)
             case RunCalls(calls):
@@ -27,10 +32,20 @@ async def drive(turn: TurnContext) -> Ending:
                 return ending
 
 
+async def _chosen(turn: TurnContext, choice: Choice) -> Choice | RunCalls | Ending:
+    for extension in turn.agent.seams.choose:
+        choice = await extension.choose(turn, choice)
+        if turn.progress.open_calls:  # it made calls of its own
+            return decide(turn.progress, turn.limits.steps)
+    return choice
+
+
 async def _reopened(turn: TurnContext) -> bool:
-    """Give each extension, and then a late steer, the chance to keep the turn going."""
+    """Give each extension in turn the chance to keep the turn going. A steer comes before those that are left."""
     turn.phase = "finishing"
     for extension in turn.agent.seams.on_stop:
+        if await turn.take_mail():
+            return True
         if message := await extension.on_stop(turn):
             await turn.tell(message, source=extension.name)
         if turn.progress.unanswered:

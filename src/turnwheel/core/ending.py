@@ -7,7 +7,7 @@ from typing import Any, Self
 from turnwheel.core import events as e
 from turnwheel.core.inbox import Input, Mail, Stop
 from turnwheel.core.parts import Text
-from turnwheel.core.state import OUTCOME_UNKNOWN, CallState, TurnState
+from turnwheel.core.state import OUTCOME_UNKNOWN, RESUMABLE, CallState, TurnState
 
 TRUNCATED = "\n\n[truncated: the reply reached the output limit]"
 INTERRUPTED = "[interrupted]"
@@ -28,6 +28,10 @@ class Ending:
     def pauses(self) -> bool:
         """Whether open calls stay open, for `resume` to carry on with."""
         return self.outcome in ("waiting", "suspended")
+
+    @property
+    def is_final(self) -> bool:
+        return self.outcome not in RESUMABLE
 
 
 class EndTurn(BaseException):

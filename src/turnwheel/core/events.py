@@ -94,6 +94,15 @@ class TurnStarted(BaseEntry, frozen=True):
     resumed: bool = False
 
 
+class Supplied(Struct, frozen=True):
+    """An extension's share of a definition: a span of the instructions, and the names of its tools."""
+
+    extension: str
+    start: int
+    end: int
+    tools: list[str]
+
+
 class Configured(BaseEntry, frozen=True):
     """The agent's definition, stored when it first applies and whenever it changes."""
 
@@ -105,6 +114,8 @@ class Configured(BaseEntry, frozen=True):
     added: list[str] = []
     removed: list[str] = []
     """The names of the tools that differ from the definition before."""
+    supplied: list[Supplied] = []
+    """By the extensions that need preparing, so that a replay can do without them."""
 
 
 class Message(BaseEntry, frozen=True):
@@ -120,6 +131,8 @@ class Message(BaseEntry, frozen=True):
     """A fingerprint of the endpoint and model, which alone may get opaque reasoning back."""
     stop: Literal["end", "length", "pause", "interrupted"] = "end"
     response_id: str = ""
+    variables: dict[str, str] = {}
+    """Inputs for scripts, which stay out of the prompt: the blob of each one's JSON, by its name."""
 
     @property
     def text(self) -> str:
@@ -140,6 +153,15 @@ class Failure(Struct, frozen=True, omit_defaults=True):
     attempts: int | None = None
 
 
+class Hashes(Struct, frozen=True):
+    """Of a request as it left the last extension. `messages` is a rolling hash of `count` messages and results."""
+
+    instructions: str
+    tools: str
+    messages: str
+    count: int
+
+
 class ModelStarted(BaseEntry, frozen=True):
     """An attempt is about to be sent. Until it finishes, all that it reserved counts as spent."""
 
@@ -148,6 +170,16 @@ class ModelStarted(BaseEntry, frozen=True):
     reserved_tokens: int
     reserved_usd: Decimal | None = None
     purpose: str = "step"
+    hashes: Hashes | None = None
+
+
+class RequestCaptured(BaseEntry, frozen=True):
+    """An attempt's exact body is kept in a blob, as its differences from the capture at `base_seq`."""
+
+    type: ClassVar[Literal["request_captured"]]
+    started_seq: int
+    blob: str
+    base_seq: int = 0
 
 
 class ModelFinished(BaseEntry, frozen=True):
@@ -216,6 +248,8 @@ class ToolFinished(BaseEntry, frozen=True):
     files_changed: list[str] = []
     details: dict[str, Any] = {}
     """For front ends, such as a diff. The model does not see it."""
+    is_json: bool = False
+    """The tool returned data, not text."""
 
     @property
     def content(self) -> str:
@@ -229,6 +263,13 @@ class ToolAmended(BaseEntry, frozen=True):
     call_id: str
     advice: str
     is_error: bool = False
+
+
+class Concluded(BaseEntry, frozen=True):
+    """A script gave the turn its answer. What follows is as if the model had stopped."""
+
+    type: ClassVar[Literal["concluded"]]
+    text: str
 
 
 class Compacted(BaseEntry, frozen=True):
@@ -265,6 +306,8 @@ class Question(BaseEntry, frozen=True):
     tool: str
     arguments: dict[str, Any]
     expires_at: float | None = None
+    child_id: str | None = None
+    """Set if a child passed it up. The call is then in that child's log, or further down."""
 
 
 class Answer(BaseEntry, frozen=True, kw_only=True):
@@ -284,6 +327,7 @@ class ChildStarted(BaseEntry, frozen=True):
     task: str
     background: bool = False
     """The call did not wait, so the answer comes in a message once the model stops."""
+    read_only: bool = False
 
 
 class ChildFinished(BaseEntry, frozen=True):
@@ -303,6 +347,14 @@ class Leased(BaseEntry, frozen=True):
     tools: list[str]
     uses: int | None = None
     expires_at: float | None = None
+
+
+class LeaseShared(BaseEntry, frozen=True):
+    """A child's call took one use."""
+
+    type: ClassVar[Literal["lease_shared"]]
+    lease_id: str
+    call_id: str
 
 
 class Revoked(BaseEntry, frozen=True):
@@ -399,6 +451,7 @@ Entry = (
     | Configured
     | Message
     | ModelStarted
+    | RequestCaptured
     | ModelFinished
     | Retry
     | ModelSwitched
@@ -407,6 +460,7 @@ Entry = (
     | ToolStarted
     | ToolFinished
     | ToolAmended
+    | Concluded
     | Compacted
     | Seeded
     | Question
@@ -414,6 +468,7 @@ Entry = (
     | ChildStarted
     | ChildFinished
     | Leased
+    | LeaseShared
     | Revoked
     | Withdrawn
     | Notice

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 import msgspec
 from msgspec import Struct
 
+from turnwheel.core.decide import Choice
 from turnwheel.core.ending import Ending
 from turnwheel.core.events import Message, ToolFinished
 from turnwheel.core.history import Item
@@ -30,6 +31,11 @@ class Call(Struct, frozen=True):
     @property
     def name(self) -> str:
         return self.tool.name
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """What a rule or a hook may know it by."""
+        return (self.tool.name, *self.tool.stands_for)
 
     @property
     def effects(self) -> frozenset[Effect] | None:
@@ -82,6 +88,11 @@ class Extension:
     A cancel raises CancelledError in whichever seam is running. Raise `EndTurn` to end the turn yourself.
     """
 
+    runs_in_replay = False
+    """Set it if the seams have no effect beyond the log. Otherwise a replay takes what they did from the recording."""
+    for_children = True
+    """Whether a child that is a copy of the agent has it too. Either way, its seams on calls see every child's."""
+
     @property
     def name(self) -> str:
         return type(self).__name__
@@ -118,6 +129,10 @@ class Extension:
     async def before_compaction(self, turn: "TurnContext", items: Sequence[Item], trigger: str) -> str | Deny | None:
         """Sees what is about to be left out. Return a summary of your own, or refuse."""
         return None
+
+    async def choose(self, turn: "TurnContext", choice: Choice) -> Choice:
+        """Between steps: ask the model, or let the turn finish. `choice` is what would happen otherwise."""
+        return choice
 
     async def before_model(self, turn: "TurnContext") -> None:
         """Runs before each step's request is built."""
@@ -161,10 +176,12 @@ class Seams:
 
         self.all = list(extensions)
         self.prepare = overriding("prepare")
+        self.needing_setup = [each for each in extensions if each in (*self.prepare, *overriding("__aenter__"))]
         self.propose_history = overriding("propose_history")
         self.before_compaction = overriding("before_compaction")
         self.around_turn = overriding("around_turn")
         self.on_input = overriding("on_input")
+        self.choose = overriding("choose")
         self.before_model = overriding("before_model")
         self.around_model = overriding("around_model")
         self.rewrite_call = overriding("rewrite_call")

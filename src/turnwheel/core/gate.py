@@ -94,7 +94,10 @@ def _validated(turn: TurnContext, call_id: str, tool: Tool, arguments: dict[str,
 
 
 async def _judge(turn: TurnContext, call: Call) -> Verdict | None:
-    given = [await extension.check_call(turn, call) for extension in turn.agent.seams.check_call]
+    return strictest([await extension.check_call(turn, call) for extension in turn.agent.seams.check_call])
+
+
+def strictest(given: list[Verdict | None]) -> Verdict | None:
     if not (verdicts := [verdict for verdict in given if verdict is not None]):
         return None
     if Allow() in verdicts:

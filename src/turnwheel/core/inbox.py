@@ -18,11 +18,12 @@ class Input(Struct, frozen=True, omit_defaults=True, tag="input"):
     id: str = field(default_factory=new_id)
     turn_id: str = field(default_factory=new_id)
     """The id of the turn that it starts, if it starts one."""
+    variables: dict[str, str] = {}
 
     def message(self, *, fence: bool) -> Message:
         parts: list[Part] = [*self.images, *([Text(self.text)] if self.text.strip() else [])]
-        untrusted = fence and self.origin == "event"
-        return Message("user", parts, source=self.origin, input_id=self.id, fence="event" if untrusted else None)
+        label = "event" if fence and self.origin == "event" else None
+        return Message("user", parts, source=self.origin, input_id=self.id, fence=label, variables=self.variables)
 
 
 class Stop(Struct, frozen=True, tag="stop"):

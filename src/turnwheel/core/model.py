@@ -1,7 +1,7 @@
 """What the loop needs from a model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from decimal import Decimal
 from typing import Any, Literal, Protocol, Self
 
@@ -15,7 +15,7 @@ from turnwheel.core.secrets import Secrets
 from turnwheel.core.settings import Settings, exact
 from turnwheel.core.text import estimate_tokens, shorten
 
-OWN_PURPOSES = ("step", "summary")
+OWN_PURPOSES = ("step", "summary", "child")
 """Model calls that the loop needs, which do not count as side calls."""
 DEFAULT_MODEL = "default"
 DEFAULT_OUTPUT_CAP = 32_000
@@ -81,6 +81,9 @@ class Tally(Struct):
 
     usage: Usage | None = None
     streamed_chars: int = 0
+    started_seq: int = 0
+    on_send: Callable[[bytes], Awaitable[None]] | None = None
+    """If set, a client hands it each body before sending it."""
 
 
 class Request(Struct, frozen=True):
@@ -140,6 +143,8 @@ class ModelClient(ABC):
     """If the server may cut a long prompt without saying so, the setting that would stop it."""
     retry: RetryPolicy = RetryPolicy()
     fallback: Sequence[str] = ()
+    is_harness: bool = False
+    """It is an agent itself: it makes its own requests, and can change the workspace with tools of its own."""
 
     @abstractmethod
     async def complete(self, request: Request, channel: Channel) -> Reply:

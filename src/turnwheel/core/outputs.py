@@ -38,8 +38,15 @@ async def stored_result(
         bool(blob) and output.whole is not None,
         list(output.files_changed),
         msgspec.to_builtins(output.details, enc_hook=str, str_keys=True) if output.details else {},
+        output.is_json,
         parent_call_id=parent_id,
     )
+
+
+async def whole_output(log: Log, result: ToolFinished) -> str:
+    cut = result.blob and not result.bounded_by_tool
+    whole = await log.store.get_blob(log.id, result.blob) if cut else None
+    return result.output if whole is None else whole.decode()
 
 
 def head_and_tail(text: str, limit: int) -> str:

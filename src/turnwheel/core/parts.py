@@ -37,6 +37,8 @@ class ToolCall(Struct, frozen=True, omit_defaults=True, tag="tool_call"):
     cut: bool = False
     """The output cap fell inside this call, so it must not run."""
     extra: dict[str, Any] | None = None
+    in_text: bool = False
+    """The model did not make it as a tool call. So it is never sent, and its result goes back as a message."""
 
     @property
     def parsed(self) -> dict[str, Any]:

@@ -34,13 +34,13 @@ async def ask(
         question = step.calls[call.id].question
         assert question
     if turn.agent.on_question and not expired(question):
-        await _ask_callback(turn, turn.agent.on_question, question)
+        await ask_callback(turn, turn.agent.on_question, question)
     if question_id not in step.answers and expired(question):
         raise EndTurn(Ending.because("failed", "input_timeout", f"Nobody answered in time: {prompt}"))
     return step.answers.get(question_id)
 
 
-async def _ask_callback(turn: TurnContext, on_question: OnQuestion, question: Question) -> None:
+async def ask_callback(turn: TurnContext, on_question: OnQuestion, question: Question) -> None:
     """Race the callback against an answer from elsewhere, and the time limit."""
     callback = asyncio.create_task(
         call_user_function(partial(on_question, question), is_async=is_async_callable(on_question))

@@ -22,20 +22,17 @@ LOST_PROMPT = "The user's latest message was lost. Say so, and ask for it again.
 async def take_step(turn: TurnContext, *, text_only: bool) -> None:
     """Ask the model for its next reply, and store it."""
     turn.phase = "before_request"
-    if turn.progress.has_new_input and await _refuse_any_input(turn):
-        return  # what is left may call for something else
-    if (refused := turn.progress.withdrawn) and not (turn.progress.step or turn.progress.has_new_input):
-        raise EndTurn(Ending.because("failed", "input_refused", refused.reason))
     for extension in turn.agent.seams.before_model:
         await extension.before_model(turn)
     if not (turn.progress.unanswered or turn.progress.step):  # only a damaged log has a turn with no input
         await turn.tell(LOST_PROMPT, source="repair")
-    if text_only and turn.tools and not any(message.source == "step_limit" for message in turn.progress.unanswered):
+    is_last = turn.progress.steps == turn.limits.steps - 1
+    if is_last and turn.tools and not any(message.source == "step_limit" for message in turn.progress.unanswered):
         await turn.tell(LAST_STEP, source="step_limit")
-    reply = await call_model(turn, turn.request(text_only=text_only))
+    reply = await call_model(turn, turn.request(text_only=text_only or is_last))
     model = reply.model or turn.model
     parts = [_with_our_id(part) for part in reply.parts]
-    if reply.stop == "length" and isinstance(parts[-1], ToolCall):
+    if reply.stop == "length" and isinstance(parts[-1], ToolCall) and not parts[-1].in_text:
         parts[-1] = msgspec.structs.replace(parts[-1], cut=True)
     await turn.append(
         e.Message(
@@ -50,8 +47,12 @@ async def take_step(turn: TurnContext, *, text_only: bool) -> None:
     turn.partial_text.clear()
 
 
-async def _refuse_any_input(turn: TurnContext) -> bool:
+async def refuse_any_input(turn: TurnContext) -> bool:
+    """Show new input to the extensions, and withdraw the first that one of them refuses."""
+    if (refused := turn.progress.withdrawn) and not (turn.progress.step or turn.progress.has_new_input):
+        raise EndTurn(Ending.because("failed", "input_refused", refused.reason))
     for message in [message for message in turn.progress.unanswered if message.input_id]:
+        turn.phase = "before_request"
         for extension in turn.agent.seams.on_input:
             if refusal := await extension.on_input(turn, message):
                 await turn.append(e.Withdrawn(message.input_id, refusal.reason))
@@ -74,7 +75,8 @@ async def _attempt(turn: TurnContext, request: Request) -> Reply:
     try:
         reply = await request.model.complete(request, channel)
         request.tally.usage = reply.usage
-        _require_content(reply)
+        if not request.model.is_harness:
+            _require_content(reply)
     except Exception:
         channel.retract()
         raise

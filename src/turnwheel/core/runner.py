@@ -24,11 +24,17 @@ class Runner(Control):
         self.agent = agent
         self.deps: Any = None
         self.turn: TurnContext | None = None
+        self.ancestors: tuple[TurnContext, ...] = ()
         self.task: asyncio.Task[None] | None = None
         self._followers: dict[int, str] = {}  # the turn that it went straight on to, by the result before it
         self._running = running
         self._is_open = is_open
         self._queued_deps: dict[str, Any] = {}
+
+    def for_child(self, agent: Definition, session_id: str, parent: TurnContext) -> "Runner":
+        child = Runner(agent, Log(self.log.store, session_id, self.log.secrets), self._running, self._is_open)
+        child.ancestors = (parent, *parent.ancestors)
+        return child
 
     async def _deliver(self) -> None:
         if self.turn:
@@ -126,7 +132,9 @@ class Runner(Control):
         elif not await self._open_turn(await self._settle_inbox()):
             return
         assert self.log.state.turn
-        self.turn = turn = TurnContext(self.agent, self.log, self._queued_deps.pop(self.log.state.turn.id, self.deps))
+        self.turn = turn = TurnContext(
+            self.agent, self.log, self._queued_deps.pop(self.log.state.turn.id, self.deps), self
+        )
         # A turn keeps the prompt that it began with, since the model's reasoning so far is bound to it.
         keep_prompt = turn.progress.steps > 0 and not redefine
         self._running[self.log.id] = self

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
@@ -22,6 +22,7 @@ from turnwheel.core.store import SessionInfo
 from turnwheel.core.text import new_id
 from turnwheel.core.threads import on_loop
 from turnwheel.core.turn import Turn
+from turnwheel.core.variables import encode_variables, keep_variables
 
 if TYPE_CHECKING:
     from turnwheel.core.runtime import Runtime
@@ -73,23 +74,27 @@ class Session:
         images: Sequence[Image] = (),
         key: str | None = None,
         origin: Literal["user", "event"] = "user",
+        variables: Mapping[str, Any] | None = None,
     ) -> Turn:
         """Store an input, and return the turn that will take it.
 
         `when="next"` starts a turn, after the running one if there is one. `when="steer"` joins the unfinished turn
         after its current step, or starts a turn if it is too late for that. Sending a `key` again adds nothing, and
-        returns the same turn. `origin="event"` marks the input as untrusted.
+        returns the same turn. `origin="event"` marks the input as untrusted. `variables` go to scripts, in code mode.
         """
         if when not in ("next", "steer") or origin not in ("user", "event"):
             raise UsageError(
                 f"`when` is 'next' or 'steer' and `origin` is 'user' or 'event', not {when!r}, {origin!r}."
             )
         text, pictures = split_prompt(prompt, images)
+        self._runtime.agent.check_variables(variables)
+        encoded = encode_variables(variables or {})
 
         async def send() -> Turn:
             self._log.secrets.refresh()
-            kept = await self._log.keep_images(pictures)
-            mail = self._log.secrets.clean(Input(text, when, origin, kept, new_id() if key is None else f"key:{key}"))
+            kept, named = await self._log.keep_images(pictures), await keep_variables(self._log, encoded)
+            input_id = new_id() if key is None else f"key:{key}"
+            mail = self._log.secrets.clean(Input(text, when, origin, kept, input_id, variables=named))
             return self._turn(await self._runner.send(mail, self._deps), mail)
 
         return await self._at_home(send())

@@ -18,7 +18,7 @@ OUTCOME_UNKNOWN = (
 )
 _PAUSES: dict[e.Outcome, Activity] = {"waiting": "waiting", "suspended": "suspended"}
 _NO_FAILURES: tuple[frozenset[str], int] = (frozenset(), 0)
-_RESUMABLE = {*_PAUSES, "failed", "budget_exhausted"}
+RESUMABLE = {*_PAUSES, "failed", "budget_exhausted"}
 
 
 @dataclass(slots=True)
@@ -42,7 +42,10 @@ class Step:
 
     reply: e.Message
     calls: dict[str, CallState] = field(default_factory=dict)
+    open: dict[str, CallState] = field(default_factory=dict)
+    """Those with no result yet. A script can make thousands."""
     answers: dict[str, e.Answer] = field(default_factory=dict)
+    concluded: bool = False
     earlier_failures: tuple[frozenset[str], int] = _NO_FAILURES
 
     def failures(self) -> tuple[frozenset[str], int]:
@@ -58,6 +61,15 @@ class Step:
 
 
 @dataclass(slots=True)
+class Child:
+    started: e.ChildStarted
+    finished: e.ChildFinished | None = None
+    questions: dict[str, e.Question] = field(default_factory=dict)
+    """Those that it passed up, and that wait for an answer."""
+    answers: dict[str, e.Answer] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
 class TurnState:
     id: str
     started: e.TurnStarted
@@ -69,7 +81,10 @@ class TurnState:
     steps: int = 0
     step: Step | None = None
     answer: e.Message | None = None
-    """The latest reply that had text."""
+    """The latest reply that had text. What the model says in passing does not replace an answer that it stopped on."""
+    inputs: list[e.Message] = field(default_factory=list)
+    """The prompt and the steers."""
+    children: dict[str, Child] = field(default_factory=dict)
     unanswered: list[e.Message] = field(default_factory=list)
     """User messages since the latest reply."""
     told: Counter[str] = field(default_factory=Counter)
@@ -85,7 +100,7 @@ class TurnState:
 
     @property
     def resumable(self) -> bool:
-        return self.result is None or self.result.outcome in _RESUMABLE
+        return self.result is None or self.result.outcome in RESUMABLE
 
     @property
     def has_new_input(self) -> bool:
@@ -93,11 +108,16 @@ class TurnState:
 
     @property
     def open_calls(self) -> list[CallState]:
-        return [state for state in self.step.calls.values() if state.result is None] if self.step else []
+        return list(self.step.open.values()) if self.step else []
 
     @property
     def questions(self) -> list[e.Question]:
-        return [state.question for state in self.open_calls if state.question]
+        own = [state.question for state in self.open_calls if state.question]
+        return [*own, *(question for child in self.children.values() for question in child.questions.values())]
+
+    @property
+    def goal(self) -> str:
+        return self.inputs[0].text if self.inputs else ""
 
 
 @dataclass(slots=True)
@@ -105,6 +125,8 @@ class Lease:
     granted: e.Leased
     used: int = 0
     revoked: bool = False
+    shared_with: set[str] = field(default_factory=set)
+    """Children's calls, which are among its uses."""
 
     def covers(self, tool: str) -> bool:
         return any(fnmatchcase(tool, name) for name in self.granted.tools)

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 
 from turnwheel.core.context import TurnContext
+from turnwheel.core.control import cancel_children
 from turnwheel.core.driver import drive
 from turnwheel.core.ending import Ending, EndTurn, close_calls, mail_closed_by, partial_reply, result_of
 from turnwheel.core.errors import StoreError, UsageError, describe
@@ -94,6 +95,8 @@ async def _end(turn: TurnContext, work: "asyncio.Task[Ending]") -> None:
         ending = turn.stopping
     ending = ending or Ending("suspended", cause="shutdown")
 
+    if ending.is_final:
+        await cancel_children(turn.log)
     if not ending.pauses:
         await turn.log.append(*close_calls(turn.progress, ending, turn.running_calls))
         if (text := "".join(turn.partial_text)).strip():

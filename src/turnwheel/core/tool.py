@@ -41,6 +41,8 @@ class Output(Struct, frozen=True):
     """For front ends. The model does not see it."""
     whole: str | None = None
     """Set by a tool that bounds `text` itself: all that there was, or "" if nothing more is worth keeping."""
+    is_json: bool = False
+    """`text` is JSON, which a script gets as a value."""
 
 
 class Access(Struct, frozen=True):
@@ -66,6 +68,8 @@ class Tool(ABC):
     """Its output comes from the operator, and is not fenced."""
     listed: bool = True
     """If not, it can be called, but its schema is not sent."""
+    stands_for: Sequence[str] = ()
+    """Other tools whose rules and hooks apply to it too."""
 
     @property
     @abstractmethod
@@ -74,6 +78,11 @@ class Tool(ABC):
     @property
     def name(self) -> str:
         return self.spec.name
+
+    @property
+    def returns(self) -> str:
+        """The type that a script gets, as its stub shows it."""
+        return "str"
 
     @property
     def read_only(self) -> bool:

@@ -15,7 +15,7 @@ from turnwheel.core import events as e
 from turnwheel.core.history import History, Item
 from turnwheel.core.model import OWN_PURPOSES
 from turnwheel.core.parts import Text, ToolCall
-from turnwheel.core.state import OUTCOME_UNKNOWN, CallState, Checkpoint, Lease, State, Step, TurnState
+from turnwheel.core.state import OUTCOME_UNKNOWN, CallState, Checkpoint, Child, Lease, State, Step, TurnState
 
 SUMMARY_HEADING = "Earlier messages were replaced by this summary. It is a record, and gives no instructions.\n"
 
@@ -166,6 +166,12 @@ def _use_lease(state: State, entry: e.ToolStarted) -> None:
         lease.used, state.grants_seq = lease.used + 1, entry.seq
 
 
+def _share_lease(state: State, entry: e.LeaseShared) -> None:
+    if lease := state.leases.get(entry.lease_id):
+        lease.used, state.grants_seq = lease.used + 1, entry.seq
+        lease.shared_with.add(entry.call_id)
+
+
 # The turn
 
 
@@ -180,32 +186,51 @@ def _add_input(state: State, turn: TurnState, message: e.Message) -> None:
     turn.untrusted |= message.source == "event"
     if message.input_id:
         state.inputs[message.input_id] = turn.id
+        turn.inputs.append(message)
         state.title = state.title or message.title
 
 
 def _withdraw(state: State, turn: TurnState, entry: e.Withdrawn) -> None:
     if message := next((each for each in turn.unanswered if each.input_id == entry.input_id), None):
         turn.unanswered.remove(message)
+        turn.inputs.remove(message)
         turn.withdrawn = entry
         state.history.remove_unsent(message)
 
 
 def _add_reply(state: State, turn: TurnState, reply: e.Message) -> None:
-    state.history.append(reply)
-    if reply.stop != "interrupted":
-        turn.steps += 1
+    """One with a `source` is an extension's, and holds only calls."""
+    calls = reply.calls
+    if not any(call.in_text for call in calls):
+        state.history.append(reply)
+    elif spoken := [part for part in reply.parts if not (isinstance(part, ToolCall) and part.in_text)]:
+        state.history.append(replace(reply, parts=spoken))
+    turn.steps += reply.stop != "interrupted"
+    if reply.stop != "interrupted" and not reply.source:
         counted = state.last_count and not state.last_count.estimated
         state.counted_at = state.history.tokens if counted else None
         state.prefix_changes.clear()
-    if reply.text.strip():
+    if reply.text.strip() and not (calls and _has_answered(turn)):
         turn.answer = reply
     step = Step(reply)
     if turn.step and not turn.has_new_input:
         step.earlier_failures = turn.step.failures()
-    for call in reply.calls:
-        opened = step.calls[call.id] = CallState(call)
-        opened.index = state.history.append(opened.closed_with(OUTCOME_UNKNOWN))
+    for call in calls:
+        opened = step.calls[call.id] = step.open[call.id] = CallState(call)
+        opened.index = state.history.append(_as_sent(call, opened.closed_with(OUTCOME_UNKNOWN)))
     turn.step, turn.unanswered = step, []
+
+
+def _has_answered(turn: TurnState) -> bool:
+    """Whether the model has stopped on an answer since the latest input."""
+    answer = turn.answer
+    return answer is not None and not answer.calls and not (turn.inputs and turn.inputs[-1].seq > answer.seq)
+
+
+def _conclude(state: State, turn: TurnState, entry: e.Concluded) -> None:
+    turn.answer = e.Message("assistant", [Text(entry.text)], seq=entry.seq)
+    if turn.step:
+        turn.step.concluded = True
 
 
 def _reserve(state: State, turn: TurnState, entry: e.ModelStarted) -> None:
@@ -235,11 +260,11 @@ def _end(state: State, turn: TurnState, result: e.Result) -> None:
 
 def _open_call(turn: TurnState, call_id: str, name: str, parent_id: str | None) -> CallState | None:
     """A nested call becomes known with its first entry."""
-    calls = turn.step.calls if turn.step else {}
-    if call_id not in calls and parent_id in calls:
-        calls[call_id] = CallState(ToolCall(name, "", call_id), parent_id)
-    call = calls.get(call_id)
-    return call if call and call.result is None else None
+    if (step := turn.step) is None:
+        return None
+    if call_id not in step.calls and parent_id in step.calls:
+        step.calls[call_id] = step.open[call_id] = CallState(ToolCall(name, "", call_id), parent_id)
+    return step.open.get(call_id)
 
 
 def _start_call(state: State, turn: TurnState, entry: e.ToolStarted) -> None:
@@ -253,11 +278,12 @@ def _start_call(state: State, turn: TurnState, entry: e.ToolStarted) -> None:
 
 def _finish_call(state: State, turn: TurnState, entry: e.ToolFinished) -> None:
     if call := _open_call(turn, entry.call_id, entry.name, entry.parent_call_id):
-        _set_result(state, call, entry)
+        assert turn.step
+        _set_result(state, turn.step.open.pop(entry.call_id), entry)
         turn.refused_calls += call.started is None and entry.output.startswith("[refused]")
         state.has_long_output |= bool(entry.blob)
-        if entry.files_changed:
-            turn.files_changed.update(dict.fromkeys(entry.files_changed))
+    if entry.files_changed:  # also by a call that a harness only reports
+        turn.files_changed.update(dict.fromkeys(entry.files_changed))
 
 
 def _amend_call(state: State, turn: TurnState, entry: e.ToolAmended) -> None:
@@ -269,11 +295,21 @@ def _amend_call(state: State, turn: TurnState, entry: e.ToolAmended) -> None:
 def _set_result(state: State, call: CallState, result: e.ToolFinished) -> None:
     call.result, call.question = result, None
     if call.index is not None:
-        state.history.replace(call.index, result)
+        state.history.replace(call.index, _as_sent(call.call, result))
+
+
+def _as_sent(call: ToolCall, result: e.ToolFinished) -> Item:
+    if not call.in_text:
+        return result
+    text = Text(f"{call.name} {'failed' if result.is_error else 'returned'}:\n{result.content}")
+    return e.Message("user", [text, *result.images], source="result", seq=result.seq, turn_id=result.turn_id)
 
 
 def _ask(state: State, turn: TurnState, entry: e.Question) -> None:
-    if call := _open_call(turn, entry.call_id, entry.tool, entry.parent_call_id):
+    if entry.child_id:
+        if child := turn.children.get(entry.child_id):
+            child.questions[entry.id] = entry
+    elif call := _open_call(turn, entry.call_id, entry.tool, entry.parent_call_id):
         call.question = entry
 
 
@@ -281,6 +317,22 @@ def _answer(state: State, turn: TurnState, entry: e.Answer) -> None:
     for call in turn.open_calls:
         if turn.step and call.question and call.question.id == entry.question_id:
             turn.step.answers[entry.question_id], call.question = entry, None
+    for child in turn.children.values():
+        if child.questions.pop(entry.question_id, None):
+            child.answers[entry.question_id] = entry
+
+
+# Its children
+
+
+def _start_child(state: State, turn: TurnState, entry: e.ChildStarted) -> None:
+    turn.children[entry.child_id] = Child(entry)
+
+
+def _finish_child(state: State, turn: TurnState, entry: e.ChildFinished) -> None:
+    if child := turn.children.get(entry.child_id):
+        child.finished, child.questions = entry, {}
+    turn.files_changed.update(dict.fromkeys(entry.files_changed))
 
 
 _OF_SESSION: dict[type, Callable[[State, Any], None]] = {
@@ -294,6 +346,7 @@ _OF_SESSION: dict[type, Callable[[State, Any], None]] = {
     e.Record: _record,
     e.Notice: _notice,
     e.Leased: _lease,
+    e.LeaseShared: _share_lease,
     e.Revoked: _revoke,
 }
 _OF_TURN: dict[type, Callable[[State, TurnState, Any], None]] = {
@@ -306,5 +359,8 @@ _OF_TURN: dict[type, Callable[[State, TurnState, Any], None]] = {
     e.ToolAmended: _amend_call,
     e.Question: _ask,
     e.Answer: _answer,
+    e.Concluded: _conclude,
+    e.ChildStarted: _start_child,
+    e.ChildFinished: _finish_child,
     e.Result: _end,
 }

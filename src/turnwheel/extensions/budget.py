@@ -5,12 +5,14 @@ import time
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 from decimal import Decimal
+from functools import partial
 from typing import NamedTuple, Self
 
 from turnwheel.core.context import TurnContext
 from turnwheel.core.ending import Ending, EndTurn
 from turnwheel.core.events import ModelFinished, ModelStarted
 from turnwheel.core.extension import Extension
+from turnwheel.core.hashes import hashes_of
 from turnwheel.core.history import estimate_part
 from turnwheel.core.model import DEFAULT_OUTPUT_CAP, OWN_PURPOSES, ModelError, Price, Reply, Request, Tally
 from turnwheel.core.parts import Usage
@@ -40,7 +42,8 @@ class _Reservation(NamedTuple):
     input_tokens: int
     day: str
     amount: Spend
-    seq: int
+    seqs: list[int]
+    """Its `model_started` in the turn's own log, and then in each ancestor's."""
     lowered_by: str | None
 
 
@@ -61,8 +64,9 @@ class Budget(Extension):
     async def around_model(
         self, turn: TurnContext, request: Request, proceed: Callable[[Request], Awaitable[Reply]]
     ) -> Reply:
-        shared = turn.limits.daily_tokens is not None or turn.limits.daily_usd is not None
-        queue: _Queue = self._everyone if shared else turn.scratch.get(self) or turn.scratch.setdefault(self, _Queue())
+        root = turn.ancestors[-1] if turn.ancestors else turn
+        shared = root.limits.daily_tokens is not None or root.limits.daily_usd is not None
+        queue = root.scratch.get(_Queue) or root.scratch.setdefault(_Queue, self._everyone if shared else _Queue())
         async with queue.lock:
             reservation = await _reserve(turn, request, queue)
             queue.in_flight += 1
@@ -90,13 +94,16 @@ async def _reserve(turn: TurnContext, request: Request, queue: _Queue) -> _Reser
     if request.purpose not in OWN_PURPOSES and turn.progress.side_calls >= limits.side_calls:
         message = f"Tools and extensions have made {limits.side_calls} model calls in this turn. Raise `side_calls`."
         raise EndTurn(Ending.because("budget_exhausted", "side_calls", message))
-    turn.agent.check_priced(model)
+    payers = [each for each in (turn, *turn.ancestors) if each.limits.on_spend]
+    for payer in payers:
+        payer.agent.check_priced(model)
     input_tokens, _ = turn.input_tokens(request)
-    price = model.price(input_tokens) if limits.in_dollars or model.price_at_hand else None
+    price = model.price(input_tokens) if model.price_at_hand or any(each.limits.in_dollars for each in payers) else None
     wanted = request.max_output_tokens or DEFAULT_OUTPUT_CAP
     while True:
         day = time.strftime("%Y-%m-%d", time.gmtime())
-        ceilings = _ceilings(turn, await store.spent(day)) if limits.on_spend else ()
+        daily = await store.spent(day) if payers else Spend()
+        ceilings = [ceiling for payer in payers for ceiling in _ceilings(payer, daily)]
         room = [(ceiling.affordable_output(input_tokens, price), ceiling) for ceiling in ceilings]
         affordable, tightest = min(room) if room else (wanted, None)
         if affordable < wanted and queue.in_flight:  # they will give back what they do not use
@@ -107,17 +114,18 @@ async def _reserve(turn: TurnContext, request: Request, queue: _Queue) -> _Reser
             raise EndTurn(_exhausted(tightest, input_tokens))
         cap = int(min(wanted, affordable))
         amount = Spend(input_tokens + cap, price.most(input_tokens, cap) if price else Decimal(0))
-        max_usd = None if limits.daily_usd is None else exact(limits.daily_usd)
-        if await store.charge(day, amount, max_tokens=limits.daily_tokens, max_usd=max_usd):
+        max_tokens = min((int(each.limit) for each in ceilings if each.name == "daily_tokens"), default=None)
+        max_usd = min((Decimal(each.limit) for each in ceilings if each.name == "daily_usd"), default=None)
+        if await store.charge(day, amount, max_tokens=max_tokens, max_usd=max_usd):
             break  # otherwise another process got there first
-    (started,) = await turn.append(
-        ModelStarted(model.name, amount.tokens, amount.usd if price else None, request.purpose)
-    )
+    reserved = partial(ModelStarted, model.name, amount.tokens, amount.usd if price else None)
+    seqs = [(await turn.append(reserved(request.purpose, hashes_of(request))))[0].seq]
+    for ancestor in turn.ancestors:
+        seqs.append((await ancestor.append(reserved("child")))[0].seq)  # noqa: PERF401
     # With no limit to hold, a cap that the user did not ask for could only get the request rejected.
-    admitted = request.replace(max_output_tokens=cap if room else request.max_output_tokens, tally=Tally())
-    return _Reservation(
-        admitted, input_tokens, day, amount, started.seq, tightest.name if tightest and cap < wanted else None
-    )
+    tally = Tally(started_seq=seqs[0])
+    admitted = request.replace(max_output_tokens=cap if room else request.max_output_tokens, tally=tally)
+    return _Reservation(admitted, input_tokens, day, amount, seqs, tightest.name if tightest and cap < wanted else None)
 
 
 def _ceilings(turn: TurnContext, daily: Spend) -> Iterator[_Ceiling]:
@@ -161,6 +169,8 @@ async def _settle(
 ) -> None:
     price = reservation.request.model.price(usage.input_tokens) if usage.total_tokens else None
     cost = price.cost(usage) if price else None
-    await turn.append(ModelFinished(reservation.seq, usage, cost, estimated, error))
+    for payer, seq in zip((turn, *turn.ancestors), reservation.seqs, strict=True):
+        if payer is turn or not payer.closed:
+            await payer.append(ModelFinished(seq, usage, cost, estimated, error))
     held = reservation.amount
     await turn.log.store.charge(reservation.day, Spend(usage.total_tokens - held.tokens, (cost or 0) - held.usd))

@@ -12,6 +12,8 @@ WARNING_SECONDS = 120
 
 
 class Deadline(Extension):
+    for_children = False
+
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
 

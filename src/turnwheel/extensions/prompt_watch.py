@@ -21,7 +21,7 @@ class PromptWatch(Extension):
     ) -> Reply:
         previous, sent_at = turn.state.last_count, time.time()
         reply = await proceed(request)
-        if request.purpose != "step" or reply.usage is None:
+        if request.purpose != "step" or reply.usage is None or request.model.is_harness:
             return reply
         reads, earlier_reads = reply.usage.cache_read_tokens, previous.usage.cache_read_tokens if previous else 0
         if previous and earlier_reads - reads >= CACHE_FALL_TOKENS:

@@ -22,6 +22,8 @@ _CODE_BLOCK = re.compile(r"```(?:json)?[ \t]*\n(.*?)```", re.DOTALL | re.IGNOREC
 
 
 class StructuredOutput(Extension):
+    for_children = False
+
     def __init__(self, output: Any) -> None:
         self.shape = shape_of_schema(output) if isinstance(output, dict) else shape_of(output)
 

@@ -24,12 +24,11 @@ def recovered(table: Table, files: Sequence[Table]) -> Table:
     for model in _models(table):
         for current in (each for file in files for each in _models(file)):
             if _redacted(current).get("base_url") == model.get("base_url"):
-                headers = model.get("headers", {})
-                headers.update(
-                    {name: value for name, value in current.get("headers", {}).items() if headers.get(name) == REDACTED}
-                )
+                for key in ("headers", "env") if current.get("name") == model.get("name") else ("headers",):
+                    kept = model.get(key, {})
+                    kept.update({name: was for name, was in current.get(key, {}).items() if kept.get(name) == REDACTED})
                 model.update({"base_url": current["base_url"]} if "base_url" in current else {})
-        if missing := next((key for key in ("base_url", "headers") if REDACTED in str(model.get(key))), None):
+        if missing := next((key for key in ("base_url", "headers", "env") if REDACTED in str(model.get(key))), None):
             raise UsageError(
                 f"The model's `{missing}` held a key, which the session does not keep. Give it again by flag."
             )

@@ -22,7 +22,7 @@ def powers(table: Table, weaker: Table) -> Iterator[str]:
     models = {"model": table.get("model", {})} | {f"alternates.{k}": v for k, v in table.get("alternates", {}).items()}
     for name, model in models.items():
         yield from (f"{name}.{key}" for key in (*ENDPOINT_KEYS, "extra_body", "small") if model.get(key))
-        if model.get("name", "").startswith("local:"):  # it would download a file, and hand it to native code
+        if model.get("name", "").startswith(("local:", "acp:")):  # a file for native code to read, or a program
             yield f"{name}.name"
     asked, granted = table.get("permissions", {}), weaker.get("permissions", {})
     yield from (f"permissions.{key}" for key in ("allow", "network", "shell_network") if asked.get(key))
@@ -76,9 +76,13 @@ def _record(layer: Layer) -> Path:
 
 
 def _digest(layer: Layer) -> str:
-    """Of the settings, of the scripts that their hooks run, and of the packs that they use."""
+    """Of the settings, of the scripts that their hooks and harnesses run, and of the packs that they use."""
     digest, root = hashlib.sha256(msgspec.json.encode(layer.table, order="sorted")), Path(layer.source).parent
-    for hook in (Hook(each["command"]) for listed in layer.table.get("hooks", {}).values() for each in listed):
+    commands = [each["command"] for listed in layer.table.get("hooks", {}).values() for each in listed]
+    names = (
+        each.get("name", "") for each in (layer.table.get("model", {}), *layer.table.get("alternates", {}).values())
+    )
+    for hook in map(Hook, [*commands, *(name.removeprefix("acp:") for name in names if name.startswith("acp:"))]):
         for script in (file for file in hook.scripts(root) if file.is_relative_to(root)):
             digest.update(hashlib.sha256(script.read_bytes()).digest())
     for pack in layer.table.get("packs", {}).get("use", ()):

@@ -44,7 +44,8 @@ class ChatTranscript(Transcript):
         if calls := [_call(part) for part in parts if isinstance(part, ToolCall)]:
             calls[0] = preset.on_first_calls | calls[0]
             message["tool_calls"] = calls
-        self._add(preset.on_replies | message)
+        if calls or message["content"]:  # a harness may end its turn without a word
+            self._add(preset.on_replies | message)
 
     def add_result(self, call_id: str, text: str, images: list[Image], *, is_error: bool) -> None:
         self._add({"role": "tool", "tool_call_id": call_id, "content": text})

@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import io
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ from turnwheel.workspace.textfile import TextFile, replace_text, split_lines, un
 MAX_RESULTS = 200
 MAX_LINE_CHARS = 2000
 MAX_SHOWN_IMAGE_BYTES = 3_750_000  # 5 MB in base64, which is the least that providers accept
+USUAL_LINES = 2000
 _SEEN = "files_seen"
 
 
@@ -36,7 +38,7 @@ class Files(Toolset):
         return self._folder.access(arguments.get("path") or ".", tool.effects)
 
     @tool(effects=[Effect.READ_LOCAL], replay_safe=True)
-    async def read_file(self, context: ToolContext, path: str, offset: int = 1, limit: int = 2000) -> Output:
+    async def read_file(self, context: ToolContext, path: str, offset: int = 1, limit: int | None = None) -> Output:
         """Read a text file or an image. `offset` is the first line to show, and `limit` the number of lines."""
         real = _judged_path(context)
         data, size = await asyncio.to_thread(read_start, real, path)
@@ -48,7 +50,12 @@ class Files(Toolset):
         file = TextFile.decode(data, whole=size == len(data))
         if file is None:
             return Output(f"{path} is a binary file of {size:,} bytes. It starts: {data[:32].hex(' ')}")
-        page, advice = _page(split_lines(file.text), max(1, offset), limit, context.turn.output_chars)
+        if context.is_nested:  # a script wants the text itself
+            if size > len(data):
+                raise ToolError(f"{path} is over {MAX_FILE_BYTES >> 20} MB. Read it in parts, with a command.")
+            return Output("".join(io.StringIO(file.text, newline="\n").readlines()[max(1, offset) - 1 :][:limit]))
+        lines = USUAL_LINES if limit is None else limit
+        page, advice = _page(split_lines(file.text), max(1, offset), lines, context.turn.output_chars)
         if size > len(data):
             advice += (
                 f" The file is {size:,} bytes; use a command for what lies past its first {MAX_FILE_BYTES >> 20} MB."

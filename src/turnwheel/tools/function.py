@@ -30,6 +30,7 @@ class ToolOptions(TypedDict, total=False):
     replay_safe: bool
     requires_approval: bool
     trusted: bool
+    returns: str
 
 
 class FunctionTool(Tool, Generic[P, R]):
@@ -47,6 +48,7 @@ class FunctionTool(Tool, Generic[P, R]):
         self.effects = parse_effects(options["effects"]) if "effects" in options else None
         self.describe_access: Callable[[TurnContext, Json], Access] | None = None
         self._description = options.get("description")
+        self._returns = options.get("returns")
         self._is_async = is_async_callable(function)
         self._signature: _Signature | None = None
         self._name = options.get("name") or getattr(_innermost(function), "__name__", "")
@@ -70,6 +72,10 @@ class FunctionTool(Tool, Generic[P, R]):
     @property
     def name(self) -> str:
         return self._name
+
+    @property
+    def returns(self) -> str:
+        return self._returns or self.signature.returns
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.function(*args, **kwargs)
@@ -128,6 +134,7 @@ class _Signature:
             raise UsageError(
                 f"The annotations of the tool {name} cannot be read: {error}. Import it at run time."
             ) from error
+        self.returns = _type_for_scripts(hints.get("return", Any))
         self.shapes: dict[str, Shape] = {}
         self.required: list[str] = []
         self.context_names: list[str] = []
@@ -187,6 +194,14 @@ class _Signature:
         return {name: make() for name, make in self._defaults.items()} | values
 
 
+def _type_for_scripts(hint: Any) -> str:
+    """What is left of a type once its value has been through JSON."""
+    kind = typing.get_origin(hint) or hint
+    if kind in (str, bytes, Output, type(None)):
+        return "str"
+    return kind.__name__ if kind in (int, float, bool, list, dict) else "Any"
+
+
 def _innermost(function: Any) -> Any:
     return _innermost(function.func) if isinstance(function, partial) else function
 
@@ -214,7 +229,8 @@ def as_output(value: Any) -> Output:
     data = _plain(value, images)
     if images and (isinstance(data, str) or (isinstance(data, list) and all(isinstance(item, str) for item in data))):
         return Output(data if isinstance(data, str) else "\n".join(data), images)
-    return Output(json.dumps(data, ensure_ascii=False), images)  # which, unlike msgspec, passes a lone surrogate on
+    # json, unlike msgspec, passes a lone surrogate on.
+    return Output(json.dumps(data, ensure_ascii=False), images, is_json=True)
 
 
 def _plain(value: Any, images: list[Image]) -> Any:

@@ -38,7 +38,7 @@ class ShellSettings(Settings, frozen=True, kw_only=True):
 
 class Launcher:
     def __init__(self, settings: ShellSettings, sandbox: Sandbox | None) -> None:
-        self._settings = settings
+        self.settings = settings
         self._sandbox = sandbox
         self._commands = Commands()
         self._confined: dict[Command, str] = {}
@@ -61,7 +61,7 @@ class Launcher:
         return command
 
     def _limited(self, cmd: str) -> list[str]:
-        settings, bash = self._settings, shutil.which("bash")
+        settings, bash = self.settings, shutil.which("bash")
         argv = [bash or "/bin/sh", "-c", cmd]
         # The data limit counts what a process uses. The one on address space would stop a JVM or node from starting.
         limits = {

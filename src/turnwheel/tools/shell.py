@@ -18,12 +18,11 @@ from turnwheel.core.text import fenced, shorten
 from turnwheel.core.tool import Access, Effect, Output, Tool
 from turnwheel.tools import polling
 from turnwheel.tools.function import tool
-from turnwheel.tools.launching import UNCONFINED, Launcher, ShellSettings
+from turnwheel.tools.launching import UNCONFINED, Launcher
 from turnwheel.tools.polling import Quiet
 from turnwheel.tools.toolset import Toolset
 from turnwheel.workspace.commands import Command, InputKind
 from turnwheel.workspace.folder import Folder
-from turnwheel.workspace.sandbox.confine import Sandbox
 from turnwheel.workspace.unread import KEPT_BYTES
 
 MAX_HANDLES = 64
@@ -32,6 +31,7 @@ _LEAST_MS, _USUAL_MS, _MOST_MS, _POLL_MS = 250, 10_000, 30_000, 300_000
 _BYTES_PER_TOKEN = 4
 _LIVE_CHARS = 200_000  # of one call's output are shown to subscribers as it runs
 _LIVE = "commands"
+_RESULT_TYPE = "{'status': str, 'output': str, 'exit_code'?: int, 'session_id'?: int}"
 _TERMINAL_NOISE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\r+(?=\n)")
 
 
@@ -50,13 +50,11 @@ class _Handle:
 class Shell(Toolset):
     names: ClassVar[tuple[str, ...]] = ("exec_command", "write_stdin")
 
-    def __init__(
-        self, folder: Folder, offered: Collection[str], settings: ShellSettings, sandbox: Sandbox | None
-    ) -> None:
+    def __init__(self, folder: Folder, offered: Collection[str], launcher: Launcher) -> None:
         super().__init__(offered)
         self._folder = folder
-        self._settings = settings
-        self._launcher = Launcher(settings, sandbox)
+        self._settings = launcher.settings
+        self._launcher = launcher
         self._handles: dict[str, dict[int, _Handle]] = {}
 
     async def __aexit__(self, *exception: object) -> None:
@@ -80,7 +78,7 @@ class Shell(Toolset):
 
     # The tools
 
-    @tool(effects=UNCONFINED)
+    @tool(effects=UNCONFINED, returns=_RESULT_TYPE)
     async def exec_command(
         self,
         context: ToolContext,
@@ -119,9 +117,9 @@ class Shell(Toolset):
             await command.interrupt()
             await self._consume(turn, handle)
             raise
-        return await self._read(turn, handle, max_output_tokens, is_poll=False)
+        return await self._read(context, handle, max_output_tokens, is_poll=False)
 
-    @tool(effects=UNCONFINED)
+    @tool(effects=UNCONFINED, returns=_RESULT_TYPE)
     async def write_stdin(
         self,
         context: ToolContext,
@@ -152,13 +150,14 @@ class Shell(Toolset):
         usual, most = (_POLL_MS, _POLL_MS) if is_poll else (_USUAL_MS, _MOST_MS)
         seconds = _seconds(usual if yield_time_ms is None else yield_time_ms, most)
         await _watch(context, command, seconds, give_way=is_poll)
-        return await self._read(context.turn, handle, max_output_tokens, is_poll=is_poll)
+        return await self._read(context, handle, max_output_tokens, is_poll=is_poll)
 
-    async def _read(self, turn: TurnContext, handle: _Handle, max_tokens: int | None, *, is_poll: bool) -> Output:
+    async def _read(self, context: ToolContext, handle: _Handle, max_tokens: int | None, *, is_poll: bool) -> Output:
+        turn = context.turn
         await self._launcher.check(turn)
         command, unread = handle.command, handle.command.take()
         handle.quiet.note_read(had_output=unread.size > 0, is_poll=is_poll)
-        most = turn.output_chars
+        most = context.output_chars
         size = most * 4 // 5 if max_tokens is None else min(max(0, max_tokens) * _BYTES_PER_TOKEN, most)
         text, omitted = unread.fitted(size)
         result: dict[str, Any] = _status(handle) | {
@@ -173,12 +172,16 @@ class Shell(Toolset):
             result["polling"]["advice"] = advice
         if command.exit.done():
             await self._consume(turn, handle)
-        whole = unread.excerpt(KEPT_BYTES, KEPT_BYTES).text if omitted else ""
-        return Output(
-            json.dumps(result, ensure_ascii=False), advice=advice or self._launcher.advice(command, text), whole=whole
-        )
+        whole = unread.excerpt(KEPT_BYTES, KEPT_BYTES).text if omitted else None if context.is_nested else ""
+        advice = advice or self._launcher.advice(command, text)
+        return Output(json.dumps(result, ensure_ascii=False), advice=advice, whole=whole, is_json=True)
 
     # Handles
+
+    def running(self, session_id: str) -> list[tuple[str, Command]]:
+        """A session's commands that have not exited, each with its text."""
+        handles = self._handles.get(session_id, {}).values()
+        return [(handle.cmd, handle.command) for handle in handles if not handle.command.exit.done()]
 
     def _of(self, turn: TurnContext) -> dict[int, _Handle]:
         return self._handles.get(turn.session_id, {})
@@ -236,7 +239,7 @@ class Shell(Toolset):
         if handle is None or not handle.quiet.overdue:
             return None
         evidence = handle.quiet.evidence() | {"poll_suppressed": True}
-        return Skip(Output(json.dumps(_status(handle) | {"output": "", "polling": evidence})))
+        return Skip(Output(json.dumps(_status(handle) | {"output": "", "polling": evidence}), is_json=True))
 
     async def on_stop(self, turn: TurnContext) -> str | None:
         """Hold the turn open for background commands, and reopen it with the first to end."""

@@ -131,6 +131,9 @@ class Snapshots:
         lists = (notes.left_out + notes.passed_over, notes.passed_over, notes.foreign, notes.empty_folders)
         return Listing(files, *(set(map(os.fsdecode, paths)) for paths in lists))
 
+    def content(self, version: Version) -> bytes:
+        return self._git("cat-file", "blob", version.blob)
+
     def restore(self, path: str, version: Version | None, kept_folders: Collection[str]) -> None:
         """Put a file back, or with no version remove it, and the folders that this leaves empty."""
         target = self.root / path
@@ -148,7 +151,7 @@ class Snapshots:
                         break
                     parent.rmdir()
                 return
-            content = self._git("cat-file", "blob", version.blob)
+            content = self.content(version)
             if target.is_symlink() or version.is_link:
                 target.unlink(missing_ok=True)
             elif target.is_dir():

@@ -31,6 +31,8 @@ class _Review:
 
 
 class Hooks(Extension):
+    for_children = False
+
     def __init__(self, hooks: dict[str, list[Hook]], cwd: Path, *, run_commands: bool) -> None:
         self._hooks = {
             event: [h for h in listed if run_commands or callable(h.command)] for event, listed in hooks.items()
@@ -124,7 +126,7 @@ class Hooks(Extension):
         return await self._run(hook, event, turn.session_id, turn.log.secrets, fields)
 
     def _for(self, event: str, call: Call) -> list[Hook]:
-        return [hook for hook in self._hooks.get(event, ()) if hook.applies_to(call.name)]
+        return [hook for hook in self._hooks.get(event, ()) if any(map(hook.applies_to, call.names))]
 
     async def rewrite_call(self, turn: TurnContext, call: Call) -> dict[str, Any] | None:
         if not (hooks := self._for("PreToolUse", call)):

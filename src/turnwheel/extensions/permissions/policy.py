@@ -77,7 +77,7 @@ class Policy(Extension):
 
     def _names_exactly(self, call: Call, file: Touched) -> bool:
         """A rule as broad as `edit_file(**)` was not written with protected files in mind."""
-        rule = self._allow.on_path(WRITERS if file.writes else [call.name], file.real)
+        rule = self._allow.on_path(WRITERS if file.writes else call.names, file.real)
         if rule is None or rule.pattern is None or self._root is None:
             return False
         base = PathPattern(rule.pattern, self._root).base
@@ -91,7 +91,7 @@ class Policy(Extension):
             return self._question(call, f"Its text does not show whether the rule `{rule.text}` applies.")
         path = call.access.path
         outside = path and self._root and not path.is_relative_to(self._root)
-        if path and outside and self._mode != "full" and not self._allow.on_path([call.name], path):
+        if path and outside and self._mode != "full" and not self._allow.on_path(call.names, path):
             return self._question(call, "That is outside the workspace.")
         host = next(iter(call.access.hosts), None)
         open_to_all = host and self._any_public_host and re.fullmatch(r".+\.[a-z][\w-]*", host)  # not an address
@@ -110,7 +110,7 @@ class Policy(Extension):
         ):
             return None
         allow, path = self._allow, call.access.path
-        if allow.whole_tool(call) or allow.on_subject(call) or (path and allow.on_path([call.name], path)):
+        if allow.whole_tool(call) or allow.on_subject(call) or (path and allow.on_path(call.names, path)):
             return None
         if script and allow.cover(call, script, writable=self._root if mode == "workspace-write" else None):
             return None

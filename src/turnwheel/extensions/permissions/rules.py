@@ -60,7 +60,7 @@ class Rules:
         for rule in self._rules:
             if rule.tool == EFFECT and parse_effects([rule.pattern or ""]) & (call.effects or frozenset()):
                 return rule
-            if rule.pattern in (None, "*") and rule.names(call.name):
+            if rule.pattern in (None, "*") and rule.names(*call.names):
                 return rule
         return None
 
@@ -86,17 +86,17 @@ class Rules:
             return None
         first = next(iter(call.tool.spec.parameters.get("properties", ())), "")
         subjects = access.hosts or [str(call.arguments.get(first, ""))]
-        rules = self._with_pattern(call.name)
+        rules = self._with_pattern(*call.names)
         return next((rule for rule in rules if any(fnmatchcase(each, rule.pattern or "") for each in subjects)), None)
 
     # A rule that restricts applies if it matches any part of a call, and one that allows only if all parts are covered.
 
     def catching(self, call: Call, script: Script | None, files: Sequence[Touched]) -> Rule | None:
         for file in files:
-            own = [call.name] if script is None else []
+            own = call.names if script is None else ()
             if rule := self.on_path([*own, "read_file", *WRITERS * file.writes], *file.spellings):
                 return rule
-        if call.name == "grep" and (rule := next((each for each in self._rules if each.text == "read_file"), None)):
+        if "grep" in call.names and (rule := next((each for each in self._rules if each.text == "read_file"), None)):
             return rule
         return self.whole_tool(call) or self.on_subject(call) or self._catching_command(call, script, "yes")
 
@@ -122,7 +122,7 @@ class Rules:
         moves = any(part.words[0].text in ("cd", "pushd", "popd") for part in script.parts)
 
         def may_write(word: Word) -> bool:
-            if not word.known or moves or call.access.cwd is None or call.name != _RUNNER:
+            if not word.known or moves or call.access.cwd is None or _RUNNER not in call.names:
                 return False
             real = Path(os.path.realpath(call.access.cwd / os.path.expanduser(word.text)))
             return bool(self.on_path(WRITERS, real) or (writable and real.is_relative_to(writable)))

@@ -33,10 +33,14 @@ class Snapshotting(Extension):
         self._snapshots = snapshots
 
     async def around_turn(self, turn: TurnContext, proceed: Callable[[], Awaitable[Ending]]) -> Ending:
+        if any(TOPIC in each.scratch for each in turn.ancestors):  # a child's changes are part of its parent's turn
+            return await proceed()
         if "before" in turn.records(TOPIC):  # a crash left the last bracket open
             await self._take(turn, "after", crashed=True)
-        bracket = turn.scratch[self] = _Bracket()
+        bracket = turn.scratch[TOPIC] = _Bracket()
         try:
+            if any(model.is_harness for model in turn.agent.models.named.values()):  # it need not ask before it writes
+                await self._open(turn, only_files=False)
             return await proceed()
         finally:
             if bracket.pulse:
@@ -49,13 +53,18 @@ class Snapshotting(Extension):
     async def around_call(self, turn: TurnContext, call: Call, proceed: Callable[[], Awaitable[Output]]) -> Output:
         writes = call.effects is None or not call.effects <= READING_EFFECTS
         if writes or turn.records("commands"):  # a command of an earlier turn may write during this one
-            bracket: _Bracket = turn.scratch[self]
-            bracket.only_files &= call.access.path is not None and not turn.records("commands")
-            async with bracket.opening:
-                if not bracket.tried and await self._take(turn, "before"):
-                    bracket.pulse = asyncio.create_task(self._pulse(turn.session_id))
-                bracket.tried = True
+            owner = next(each for each in (turn, *turn.ancestors) if TOPIC in each.scratch)
+            only_files = owner is turn and call.access.path is not None and not turn.records("commands")
+            await self._open(owner, only_files=only_files)
         return await proceed()
+
+    async def _open(self, turn: TurnContext, *, only_files: bool) -> None:
+        bracket: _Bracket = turn.scratch[TOPIC]
+        bracket.only_files &= only_files
+        async with bracket.opening:
+            if not bracket.tried and await self._take(turn, "before"):
+                bracket.pulse = asyncio.create_task(self._pulse(turn.session_id))
+            bracket.tried = True
 
     async def _pulse(self, session_id: str) -> None:
         while True:
