@@ -8,8 +8,8 @@ from contextlib import closing
 from decimal import Decimal
 
 import pytest
+from backends import postgres  # noqa: F401
 from helpers import collect
-from servers import postgres  # noqa: F401
 
 from turnwheel import Agent, SessionBusyError, SessionInfo, SessionNotFoundError, StoreError, tool
 from turnwheel.core.events import Notice
@@ -202,6 +202,17 @@ async def test_notes_are_found_by_their_words_best_first(store, query, found):
         await store.add_note("mine", Note(*pair))
     assert [each.id for each in await store.notes("mine", query, 10)] == found
     assert [each.id for each in await store.notes("mine", query, 1)] == found[:1]
+
+
+async def test_delete_frees_the_space_while_the_file_is_open_elsewhere(tmp_path):
+    store, other = open_store(tmp_path / "s.db"), open_store(tmp_path / "s.db")
+    await store.create(SessionInfo.new("s"), [Notice("A private matter.", seq=1)])
+    await other.put_blob("s", os.urandom(2_000_000))
+    await store.delete("s")
+    left = b"".join(path.read_bytes() for path in tmp_path.glob("s.db*"))
+    await asyncio.gather(store.close(), other.close())
+    assert len(left) < 200_000
+    assert b"A private matter." not in left
 
 
 async def test_the_files_are_private_and_intent_is_synced_before_a_tool_runs(tmp_path, monkeypatch):

@@ -108,6 +108,7 @@ class Database:
             if connection.execute("PRAGMA journal_mode = WAL").fetchone() != ("wal",):
                 raise StoreError(f"The store {self.path} cannot use a write-ahead log. Keep it on a local disk.")
             connection.execute("PRAGMA synchronous = NORMAL")
+            connection.execute("PRAGMA secure_delete = FAST")
             if is_new:
                 _in_transaction(connection, self._create)
             for path, byte in self._guarded_bytes():

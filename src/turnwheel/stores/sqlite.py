@@ -70,12 +70,16 @@ class SqliteStore(Store):
                 raise SessionBusyError(session_id)
             db.execute("DELETE FROM entries WHERE place BETWEEN ? AND ?", (number << 32, (number << 32) + _LAST_SEQ))
             db.execute("DELETE FROM inbox WHERE session = ?", (number,))
+            used = db.execute("SELECT blob FROM blob_users WHERE session = ?", (number,)).fetchall()
             db.execute("DELETE FROM blob_users WHERE session = ?", (number,))
-            db.execute("DELETE FROM blobs WHERE id NOT IN (SELECT blob FROM blob_users)")
+            db.executemany(
+                "DELETE FROM blobs WHERE id = ? AND NOT EXISTS (SELECT 1 FROM blob_users WHERE blob = id)", used
+            )
             db.execute("DELETE FROM sessions WHERE number = ?", (number,))
 
         await self._db.run(delete, write=True)
-        await self._db.run(lambda db: db.executescript("PRAGMA incremental_vacuum"))
+        # Without a checkpoint, the file would keep its size and the text until its last user closed it.
+        await self._db.run(lambda db: db.executescript("PRAGMA incremental_vacuum; PRAGMA wal_checkpoint(TRUNCATE)"))
 
     async def read(self, session_id: str, after: int = 0) -> list[Entry]:
         def read(db: Connection) -> list[tuple[int, float, bytes]]:

@@ -141,7 +141,7 @@ class Server:
         if cancel and running.exception():
             raise cancel
         if cancel:
-            _cancel_at_next_wait(cancel)
+            cancel_at_next_wait(cancel)
         return running.result()
 
     def _persist(self, work: Callable[[Connection[Row], _Line], T], call: _Call) -> T:
@@ -196,7 +196,7 @@ def _hang_up(lines: list[_Line]) -> None:
         line.hang_up()
 
 
-def _cancel_at_next_wait(cancel: asyncio.CancelledError) -> None:
+def cancel_at_next_wait(cancel: asyncio.CancelledError) -> None:
     task = asyncio.current_task()
     assert task
     requests = task.cancelling()
