@@ -7,23 +7,14 @@ import click
 
 from turnwheel import __version__
 from turnwheel.cli import commands
-from turnwheel.core.errors import StoreError, TurnwheelError
-
-EXAMPLES = """\b
-Examples:
-  turnwheel -p "Read notes.txt and tell me the launch code." --model local
-  turnwheel run "Fix the failing test." --mode full --max-budget-usd 2
-  turnwheel resume SESSION_ID
-  turnwheel demo"""
+from turnwheel.cli.overview import Overview, options_in
+from turnwheel.core.errors import StoreError, TurnwheelError, describe
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}, epilog=EXAMPLES)
+@click.group(cls=Overview, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(__version__, message="turnwheel %(version)s")
 def turnwheel() -> None:
-    """An agent that can be killed, steered or cancelled at any moment, and loses nothing.
-
-    `turnwheel -p PROMPT` is short for `turnwheel run PROMPT`. Add --debug to any command for tracebacks.
-    """
+    """An agent that can be killed, steered or cancelled at any moment, and loses nothing."""
 
 
 for command in commands.ALL:
@@ -32,19 +23,12 @@ for command in commands.ALL:
 
 def main() -> None:
     arguments = sys.argv[1:]
-    options = arguments[: arguments.index("--")] if "--" in arguments else arguments
-    if debug := "--debug" in options:
+    if debug := "--debug" in options_in(arguments):
         import logging
 
         arguments.remove("--debug")
         logging.basicConfig()
         logging.getLogger("turnwheel").setLevel(logging.DEBUG)
-    if (
-        arguments
-        and arguments[0].startswith("-")
-        and any(each.partition("=")[0] in ("-p", "--prompt") for each in options)
-    ):
-        arguments.insert(0, "run")
     try:
         sys.exit(turnwheel.main(arguments, "turnwheel", standalone_mode=False))
     except click.ClickException as error:
@@ -55,10 +39,11 @@ def main() -> None:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python complains again as it exits
         sys.exit(141)
-    except (TurnwheelError, OSError) as error:
+    except Exception as error:
         if debug:
             raise
         from turnwheel.cli.terminal import say
 
-        say(f"turnwheel: {error}")
-        sys.exit(1 if isinstance(error, StoreError | OSError) else 2)
+        is_foreseen = isinstance(error, TurnwheelError | OSError)
+        say(f"turnwheel: {error if is_foreseen else f'{describe(error)}. This is a bug; --debug shows where.'}")
+        sys.exit(2 if isinstance(error, TurnwheelError) and not isinstance(error, StoreError) else 1)

@@ -1,0 +1,255 @@
+"""The chat's state: what was typed and is still to be done, and what the screen shows of it."""
+
+import asyncio
+import logging
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterator
+from pathlib import Path
+from typing import Literal
+
+from rich.console import RenderableType
+
+from turnwheel.cli.chat import drawing, questions
+from turnwheel.cli.chat.attachments import images_named, split_attached
+from turnwheel.cli.chat.completion import files_in
+from turnwheel.cli.chat.conversation import Conversation
+from turnwheel.cli.chat.drawing import Fitted, Hanging, failure, line, note, plain
+from turnwheel.cli.chat.opening import DeclinedError, Opening
+from turnwheel.cli.chat.own_commands import OwnCommands
+from turnwheel.cli.chat.screen import Screen
+from turnwheel.cli.chat.transcript import Transcript, spinner
+from turnwheel.cli.setup import Flags, Setup
+from turnwheel.cli.turns import require_free
+from turnwheel.core import events as e
+from turnwheel.core.errors import TurnwheelError, UsageError, describe
+from turnwheel.core.log import Log
+from turnwheel.core.parts import Image
+from turnwheel.core.secrets import Secrets
+from turnwheel.core.session import split_prompt
+from turnwheel.core.store import SessionInfo, Store
+from turnwheel.core.text import stable_id
+from turnwheel.manifest.home import home
+from turnwheel.workspace.folder import Folder
+
+When = Literal["steer", "next"]
+
+_QUIT_SECONDS = 2.0
+_WIDE_COLUMNS = 79
+
+logger = logging.getLogger("turnwheel")
+
+
+class Chat:
+    def __init__(self, store: Store, flags: Flags) -> None:
+        self.screen = Screen(self, home() / "history" / stable_id(str(Path.cwd().resolve())))
+        self.transcript = Transcript(self.screen)
+        self.conversation = Conversation(store, self._on_event, self._on_question, self.spawn)
+        self.opening = Opening(self.screen, flags)
+        self.own_commands = OwnCommands(self.transcript)
+        self.print = self.transcript.print
+        self.files: list[str] = []
+        self._images = [Image.from_file(path) for path in flags.images]
+        self._variables = flags.read_variables()
+        """These two are from flags, and go with the first message."""
+        self.ended: asyncio.Future[int] = asyncio.Future()
+        self._jobs: deque[tuple[str, asyncio.Task[None]]] = deque()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._asking = asyncio.Lock()
+        self._progress = ""
+        self._quit_offered_at = -_QUIT_SECONDS
+
+    # Work
+
+    def spawn(self, work: Awaitable[object]) -> "asyncio.Task[None]":
+        """Run it beside the chat. However it fails, the user is told, and the chat goes on."""
+
+        async def guarded() -> None:
+            try:
+                await work
+            except DeclinedError:
+                pass
+            except Exception as error:  # noqa: BLE001 - reported
+                self.report(error)
+
+        self._tasks.add(task := asyncio.create_task(guarded()))
+        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(lambda _: self.screen.app.invalidate())
+        return task
+
+    def enqueue(self, label: str, work: Callable[[], Awaitable[object]]) -> None:
+        """What is typed is done in order, so a message that follows a `!command` has its output."""
+        earlier = [task for _, task in self._jobs]
+
+        async def in_turn() -> None:
+            if earlier:
+                await asyncio.wait(earlier)
+            await work()
+
+        self._jobs.append(job := (label, self.spawn(in_turn())))
+        job[1].add_done_callback(lambda _: self._jobs.remove(job))
+
+    def report(self, error: BaseException) -> None:
+        logger.debug("The chat met an error", exc_info=error)
+        advice = "" if isinstance(error, TurnwheelError | OSError) else " This is a bug; --debug shows where."
+        self.print(failure(describe(error) + advice))
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self.own_commands.close()
+        await self.conversation.close()
+
+    # Sessions
+
+    async def enter(self, info: SessionInfo | None, new_id: str | None = None) -> None:
+        """Go to a stored session, or start a new one."""
+        conversation, store, choice = self.conversation, self.conversation.store, None
+        stored = await store.settings(info.id) if info else None
+        if info:
+            require_free(info)
+            await (log := Log(store, info.id, Secrets())).refresh()
+            self.print(note(f"Session {info.id}, with {drawing.count(info.turns, 'turn')}"))
+            self.transcript.recap(log.state)
+            if log.state.turn and log.state.activity != "idle":
+                choice = await self.opening.ask_to_finish(log.state.turn)
+        keeps_settings = choice == "finish" and stored
+        setup = Setup.for_resume(self.opening.flags, stored) if keeps_settings else await self.opening.setup(stored)
+        await conversation.open(setup, info.id if info else new_id)
+        conversation.agent.definition.check_variables(self._variables)
+        self.own_commands.unsent.clear()
+        if choice == "finish":
+            await conversation.resume(redefine=setup.stored() != stored)
+        elif choice == "drop":
+            await conversation.existing().cancel()
+        self.spawn(self._look_around())
+
+    async def _look_around(self) -> None:
+        """Off the path to the first key press: the files, the skills and the list of context windows."""
+        await self.conversation.rehearse()
+        await self._list_files()
+        await asyncio.to_thread(self.conversation.model.context_window)
+
+    async def _list_files(self) -> None:
+        self.files = await asyncio.to_thread(files_in, self.conversation.setup.workspace)
+
+    async def send(self, text: str, when: When, attachment: str = "") -> None:
+        conversation, unsent = self.conversation, self.own_commands.unsent
+        try:
+            origin = self.opening.flags.origin
+            named = images_named(text, conversation.setup.workspace) if origin == "user" else []
+            whole, images = split_prompt(text.rstrip() + attachment + "".join(unsent), [*self._images, *named])
+            await conversation.send(whole, when, images=images, origin=origin, variables=self._variables)
+        except TurnwheelError:
+            self.screen.draft.put_back(text)
+            raise
+        self._images, self._variables = [], {}
+        unsent.clear()
+
+    def require_idle(self) -> None:
+        if self.conversation.working:
+            raise UsageError("That has to wait until the turn ends. Esc cancels it.")
+
+    def _on_event(self, event: e.Event) -> None:
+        try:
+            self.transcript.show(event)
+        except Exception as error:  # noqa: BLE001 - one event that cannot be drawn must not hide the rest
+            self.report(error)
+        if isinstance(event, e.Result):
+            self._progress = ""
+            self.screen.draft.put_back("\n".join(split_attached(each.text)[0] for each in event.undelivered))
+            self.spawn(self._list_files())
+        self.screen.app.invalidate()
+
+    async def _on_question(self, question: e.Question) -> e.Answer | None:
+        workspace = self.conversation.agent.definition.workspace
+        async with self._asking:
+            await self.conversation.shown_up_to(question.seq)
+            folder = workspace if isinstance(workspace, Folder) else None
+            self.print(*self.transcript.asker(question), await asyncio.to_thread(questions.described, question, folder))
+            if (answer := await questions.answer(self.screen, question)) is None:
+                self.spawn(self.conversation.existing().cancel())
+                await asyncio.Future()  # the cancel ends this wait; returning would park the turn first
+            elif question.kind == "question":
+                self.screen.print(Hanging("  ", plain(answer.text, "cyan")))
+            return answer
+
+    def on_stray_row(self, row: str) -> None:
+        """A row that ends in a carriage return is a progress bar."""
+        self._progress = row.strip() if row.endswith("\r") else ""
+        if row.strip() and not self._progress:
+            self.print(note(row.rstrip()))
+
+    # What the keys do
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._jobs) or self.conversation.working
+
+    def interrupt(self) -> None:
+        """Stop what the user started last: their own command, or else the turn."""
+        if not self.conversation.is_open:
+            self.quit()
+        elif self._jobs and self._jobs[0][0].startswith(("!", "/")):
+            self._jobs[0][1].cancel()
+        elif self.busy:
+            self.enqueue("", self._cancel)
+
+    async def _cancel(self) -> None:
+        if self.conversation.session:
+            await self.conversation.session.cancel()
+
+    def offer_to_quit(self) -> None:
+        if time.monotonic() - self._quit_offered_at < _QUIT_SECONDS:
+            self.quit()
+        self._quit_offered_at = time.monotonic()
+        self.spawn(asyncio.sleep(_QUIT_SECONDS))  # for the frame that takes the offer away
+
+    def expand(self) -> None:
+        self.transcript.expand()
+
+    def quit(self, status: int = 0) -> None:
+        if not self.ended.done():
+            self.ended.set_result(status)
+
+    # What the screen shows
+
+    def live(self) -> Iterator[RenderableType]:
+        if self.conversation.working and self.conversation.is_open:
+            yield from self.transcript.live(waiting=self._asking.locked())
+        if self._progress:
+            yield line((f"  {self._progress}", "dim"))
+        labels = [label for label, _ in self._jobs if label]
+        if labels and labels[0].startswith(("!", "/")) and not self.screen.menu:
+            yield line()
+            yield from list(self.own_commands.live()) or [line((f"{spinner()} {labels[0]}", "cyan"))]
+        for label in labels[1:]:
+            yield line(("  then: ", "dim"), label)
+        for mail in self.conversation.unread:
+            yield line((f"  {'steer' if mail.when == 'steer' else 'queued'}: ", "dim"), split_attached(mail.text)[0])
+
+    def placeholder(self) -> str:
+        if time.monotonic() - self._quit_offered_at < _QUIT_SECONDS:
+            return "Ctrl-C again quits"
+        if self.conversation.working:
+            return "Enter steers · Tab queues the next turn"
+        return "Ask anything · / commands · @ files · ! shell" if self.conversation.is_open else ""
+
+    def status(self) -> RenderableType:
+        conversation = self.conversation
+        if not conversation.is_open:
+            return line()
+        mode, state, occupancy = conversation.agent.permissions.mode, conversation.state, conversation.occupancy()
+        name, is_narrow, facts = conversation.model.name, self.screen.width < _WIDE_COLUMNS, []
+        if occupancy:
+            tokens, _, budget = occupancy
+            share = f"{tokens / budget:.0%}{'' if is_narrow else ' of context'}" if budget else ""
+            facts.append(share or drawing.count(tokens, "token"))
+        if state.meter.cost_usd is not None:
+            facts.append(drawing.dollars(state.meter.cost_usd))
+        if turn := state.turn:
+            until = time.time() if conversation.working else turn.last_at
+            facts.append(drawing.duration(turn.earlier_seconds + until - turn.started.at))
+        rest = line((" · ", "dim"), (mode, "yellow" if mode == "full" else "dim"), *((f" · {f}", "dim") for f in facts))
+        return Fitted(line((f"  {name.split(':', 1)[-1] if is_narrow else name}", "dim")), rest)

@@ -1,0 +1,108 @@
+"""The chat from start to end. However it ends, a running turn is suspended and the terminal is left as it was found."""
+
+import asyncio
+import contextlib
+import shlex
+import signal
+import termios
+from functools import partial
+from pathlib import Path
+
+from turnwheel import __version__
+from turnwheel.cli import turns
+from turnwheel.cli.chat.changing import sessions_here
+from turnwheel.cli.chat.chat import Chat
+from turnwheel.cli.chat.drawing import line, note, warning
+from turnwheel.cli.chat.keys import Keyboard
+from turnwheel.cli.chat.opening import DeclinedError
+from turnwheel.cli.chat.stray import caught_errors
+from turnwheel.cli.chat.typed import Interpreter
+from turnwheel.cli.setup import Flags
+from turnwheel.core.copies import fork
+from turnwheel.core.store import SessionInfo, Store
+from turnwheel.extensions.telemetry.settings import CHANNEL
+from turnwheel.manifest.home import store_path
+from turnwheel.stores import open_store
+
+_SUSPENDED = turns.EXIT_STATUS["suspended"]
+
+
+async def chat(prompt: str | None, flags: Flags) -> int:
+    CHANNEL.set("chat")
+    store = open_store(store_path())
+    try:
+        earlier = await turns.earlier_session(store, flags)
+        chat = Chat(store, flags)
+        if earlier and flags.fork_session:
+            earlier = await _copy_of(store, earlier)
+        try:
+            with caught_errors(chat.on_stray_row):
+                return await _attend(chat, earlier, prompt)
+        finally:
+            await asyncio.sleep(0)  # for the last of standard error
+            _say_goodbye(chat)
+            chat.screen.restore()
+    finally:
+        await store.close()
+
+
+async def _copy_of(store: Store, original: SessionInfo) -> SessionInfo | None:
+    copy = await fork(store, original, None, None)
+    if settings := await store.settings(original.id):
+        await store.save_settings(copy, settings)
+    return await store.info(copy)
+
+
+async def _attend(chat: Chat, earlier: SessionInfo | None, prompt: str | None) -> int:
+    screen, interpreter, loop = chat.screen, Interpreter(chat), asyncio.get_running_loop()
+    screen.app.key_bindings = Keyboard(screen, chat, interpreter).bindings()
+    screen.draft.suggest = interpreter.suggest
+    loop.set_exception_handler(
+        lambda _, context: chat.report(context.get("exception") or Exception(context["message"]))
+    )
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        loop.add_signal_handler(number, chat.quit, _SUSPENDED)
+    screen.print(line(("Turnwheel", "bold"), (f" {__version__} in {_short(Path.cwd())}", "dim")))
+    chat.enqueue("", partial(_begin, chat, earlier))
+    if prompt and prompt.strip():
+        chat.enqueue("", partial(chat.send, prompt, "next"))
+    chat.spawn(screen.animate(lambda: chat.busy))
+    terminal = asyncio.create_task(screen.app.run_async(set_exception_handler=False))
+    terminal.add_done_callback(lambda _: chat.quit(_SUSPENDED))
+    try:
+        return await chat.ended
+    finally:
+        terminal.cancel()
+        await asyncio.wait([terminal])
+        if chat.conversation.working:
+            chat.print(note("Suspending the turn. A running command gets a few seconds to finish."))
+        screen.restore()
+        await chat.close()
+        with contextlib.suppress(asyncio.CancelledError, EOFError, OSError, termios.error):  # it may have gone
+            await terminal
+
+
+async def _begin(chat: Chat, earlier: SessionInfo | None) -> None:
+    try:
+        await chat.enter(earlier, chat.opening.flags.session_id)
+    except DeclinedError:
+        chat.quit(2)
+    except Exception as error:  # noqa: BLE001 - with no agent there is no chat, so it ends with this
+        if not chat.ended.done():
+            chat.ended.set_exception(error)
+    if chat.ended.done():
+        await asyncio.Future()  # what was typed ahead must not run
+    latest = next(iter(await sessions_here(chat)), None)
+    if not earlier and latest and (latest.interrupted or latest.state in ("suspended", "waiting")):
+        chat.print(warning(f"The last session here has an unfinished turn. /resume opens it: {latest.title}"))
+
+
+def _say_goodbye(chat: Chat) -> None:
+    conversation = chat.conversation
+    if conversation.session and conversation.state.turn_starts:
+        unfinished = "The turn is suspended. " * (conversation.state.activity == "suspended")
+        chat.print(note(f"{unfinished}Go on with: turnwheel -r {shlex.quote(conversation.session.id)}"))
+
+
+def _short(path: Path) -> str:
+    return f"~/{path.relative_to(Path.home())}".removesuffix("/.") if path.is_relative_to(Path.home()) else str(path)

@@ -1,0 +1,124 @@
+"""What a typed line means: a slash command, a skill, a `!command` or a message."""
+
+import difflib
+import re
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import lru_cache, partial
+from typing import NamedTuple
+
+from turnwheel.cli.chat import changing, completion, keys, looking
+from turnwheel.cli.chat.attachments import attached
+from turnwheel.cli.chat.chat import Chat, When
+from turnwheel.cli.chat.draft import Suggestion
+from turnwheel.cli.chat.drawing import Hanging, columns, line
+from turnwheel.cli.chat.screen import PROMPT
+from turnwheel.core.errors import UsageError
+
+_SLASH = re.compile(r"/([\w.:-]+)(?:\s+(.*))?", re.DOTALL)
+
+
+class Command(NamedTuple):
+    run: Callable[[Chat, str], Awaitable[None]]
+    summary: str
+    argument: str = ""
+    choices: Callable[[Chat], Mapping[str, str]] = lambda chat: {}
+
+
+async def _help(chat: Chat, _: str) -> None:
+    commands = [(f"/{name} {each.argument}", each.summary) for name, each in COMMANDS.items()]
+    skills = [(name, about[:100]) for name, about in _names(chat).items() if name[1:] not in COMMANDS]
+    gap = [("", "")]
+    chat.print(Hanging("  ", columns([*commands, *(gap + skills) * bool(skills), *gap, *keys.HELP], "cyan", "")))
+
+
+async def _quit(chat: Chat, _: str) -> None:
+    chat.quit()
+
+
+COMMANDS = {
+    "help": Command(_help, "List the commands and keys."),
+    "model": Command(changing.model, "Switch to another model.", "[NAME]", changing.models),
+    "mode": Command(changing.mode, "Choose what may run unasked.", "[MODE]", lambda chat: changing.MODES),
+    "compact": Command(changing.compact, "Replace the older history with a summary."),
+    "context": Command(looking.context, "Show what fills the context."),
+    "cost": Command(looking.cost, "Show the tokens and dollars spent."),
+    "diff": Command(looking.diff, "Show what the agent has changed in this session.", "[PATH]"),
+    "rewind": Command(changing.rewind, "Take the conversation and the files back.", "[TURN|undo]"),
+    "retry": Command(changing.retry, "Go on with a turn that failed."),
+    "fork": Command(changing.fork, "Go on in a copy of this session.", "[NAME]"),
+    "resume": Command(changing.resume, "Go to an earlier session.", "[ID]"),
+    "new": Command(changing.new, "Start a new session."),
+    "export": Command(
+        looking.export, "Write the session as .html, .md or .jsonl.", "[FILE]", lambda chat: looking.FORMAT_NAMES
+    ),
+    "tools": Command(looking.tools, "List the agent's tools."),
+    "ps": Command(looking.ps, "List the agent's running commands, and stop one."),
+    "quit": Command(_quit, "Leave. A running turn is suspended."),
+}
+_ALIASES = {"exit": "quit", "clear": "new"}
+
+
+def _names(chat: Chat) -> dict[str, str]:
+    """Of commands, and of the skills that they do not hide."""
+    commands = {f"/{name}": each.summary for name, each in COMMANDS.items()}
+    skills = {f"/{name.replace(' ', '-')}": skill.description for name, skill in chat.conversation.skills.items()}
+    return commands | {name: about for name, about in skills.items() if name not in commands}
+
+
+class Interpreter:
+    def __init__(self, chat: Chat) -> None:
+        self._chat = chat
+        self._mentions = lru_cache(1)(self._find_mentions)  # each frame asks
+
+    def is_command(self, text: str) -> bool:
+        slash = _SLASH.fullmatch(text.rstrip())
+        return bool(slash) or (text.startswith("!") and bool(text[1:].strip()))
+
+    def submit(self, text: str, when: When) -> None:
+        chat = self._chat
+        if not self.is_command(text):
+            chat.enqueue(f" {text}", partial(chat.send, text, when))
+        elif text.strip() in ("/quit", "/exit"):
+            chat.quit()
+        else:
+            chat.enqueue(text, partial(self._run, text.rstrip(), when))
+
+    async def _run(self, text: str, when: When) -> None:
+        chat, conversation = self._chat, self._chat.conversation
+        if not (slash := _SLASH.fullmatch(text)):
+            await chat.own_commands.run(
+                text[1:].strip(), conversation.setup.workspace, conversation.agent.definition.secrets
+            )
+        elif command := COMMANDS.get(_ALIASES.get(slash[1], slash[1])):
+            chat.print(line((PROMPT, "cyan"), (text, "dim")))
+            if slash[2] and not command.argument:
+                raise UsageError(f"/{slash[1]} takes nothing after it.")
+            await command.run(chat, slash[2] or "")
+        else:
+            await self._call_skill(slash[1], text, when)
+
+    async def _call_skill(self, name: str, text: str, when: When) -> None:
+        chat = self._chat
+        await chat.conversation.rehearse()  # it may have been written or changed since
+        if skill := next(
+            (each for each in chat.conversation.skills.values() if each.name.replace(" ", "-") == name), None
+        ):
+            body = f"Follow this skill. Its files are in {skill.folder}.\n\n{skill.body}"
+            await chat.send(text, when, attached(f"skill {name}", body))
+            return
+        chat.screen.draft.put_back(text)
+        nearest = difflib.get_close_matches(f"/{name}", _names(chat), 1, 0)[0]
+        raise UsageError(f"There is no /{name}; the nearest is {nearest}. To send it as a message, start with a space.")
+
+    def suggest(self, before_cursor: str) -> Sequence[Suggestion]:
+        chat = self._chat
+        if not chat.conversation.is_open:
+            return ()
+        if re.fullmatch(r"/[\w.:-]*", before_cursor):
+            return completion.starting_with(before_cursor, _names(chat))
+        if (typed := re.fullmatch(r"/(\w+) +([^\s@]\S*)", before_cursor)) and typed[1] in COMMANDS:
+            return completion.starting_with(typed[2], COMMANDS[typed[1]].choices(chat))
+        return self._mentions(before_cursor, id(chat.files))
+
+    def _find_mentions(self, before_cursor: str, _version: int) -> list[Suggestion]:
+        return completion.mentions(before_cursor, self._chat.files, self._chat.conversation.setup.workspace)
