@@ -3,6 +3,7 @@
 import difflib
 import os
 import re
+import shlex
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 from urllib.parse import urlsplit
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 else:
     KeySource = Any  # msgspec has no type for a callable
 
-PROVIDERS = (*PRESETS, "local")
+PROVIDERS = (*PRESETS, "local", "acp")
 _MANAGED_FIELDS = {
     "max_tokens",
     "max_completion_tokens",
@@ -59,10 +60,13 @@ class Model(Settings, frozen=True):
     extra_body: dict[str, Any] = {}
     small: bool | None = None
     """Use a short prompt, few tools and no fence. The default for `local`."""
+    env: dict[str, str] = {}
+    """`acp:` only: variables for the harness, which inherits almost none. `${NAME}` stands for one of ours."""
 
     def __post_init__(self) -> None:
         self._check_name()
         self._check_url()
+        self._check_harness()
         for key, kind in (("price", Price), ("retry", RetryPolicy)):
             if isinstance(value := getattr(self, key), dict):
                 try:
@@ -90,7 +94,7 @@ class Model(Settings, frozen=True):
                 f"{self.name!r} names no known provider. {hint}"
                 f"Write provider:model, with one of {', '.join(PROVIDERS)}."
             )
-        if not self.model_id and self.provider != "local":
+        if not self.model_id and self.provider in PRESETS:
             example = PRESETS[self.provider].default_model or "NAME"
             raise UsageError(f"{self.name!r} names no model. Write one after the colon: {self.provider}:{example}.")
 
@@ -105,6 +109,22 @@ class Model(Settings, frozen=True):
             raise UsageError(f"`base_url` must be an http:// or https:// address, not {url!r}.")
         if url and (parts.username or parts.password):
             raise UsageError("`base_url` may not hold a password. Send it with `headers` or `api_key_env` instead.")
+
+    def _check_harness(self) -> None:
+        if self.provider != "acp":
+            if self.env:
+                raise UsageError("`env` is for the process of an `acp:` model. Leave it out.")
+            return
+        try:
+            if not shlex.split(self.model_id) or "\0" in self.model_id:
+                raise ValueError("No program is named")
+        except ValueError as error:
+            raise UsageError(f"{self.name!r} is not a command. {error}. Write acp:PROGRAM ARGUMENTS.") from error
+        if unused := [key for key in ENDPOINT_KEYS if key != "env" and getattr(self, key)]:
+            raise UsageError(f"A harness makes its own requests, so it takes no `{unused[0]}`. Pass it with `env`.")
+        for name, value in self.env.items():
+            if not re.fullmatch(r"\w+", name) or not isinstance(value, str) or "\0" in value:
+                raise UsageError(f"`env` cannot set {name!r}. A name is letters, digits and _, and a value is text.")
 
     @property
     def provider(self) -> str:
@@ -134,7 +154,7 @@ class Model(Settings, frozen=True):
         return f"Model({self.name!r})"  # the rest may hold a key
 
 
-ENDPOINT_KEYS = ("base_url", "api_key", "api_key_env", "api_key_file", "headers")
+ENDPOINT_KEYS = ("base_url", "api_key", "api_key_env", "api_key_file", "headers", "env")
 
 
 def model_with_key() -> tuple[str, str] | None:
