@@ -3,56 +3,48 @@
 import asyncio
 import contextlib
 import os
+import re
 from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict, Unpack
 
-import msgspec
+from msgspec.structs import replace
 
-from turnwheel import prompts
-from turnwheel.core.definition import Definition, OnQuestion
+from turnwheel.assembly import assemble
+from turnwheel.core.definition import OnQuestion
 from turnwheel.core.errors import UsageError
-from turnwheel.core.events import Answer, Event, Question, Result
-from turnwheel.core.extension import Extension, Seams
+from turnwheel.core.events import Event, Result
+from turnwheel.core.extension import Extension
 from turnwheel.core.lifetime import Lifetime, run_blocking
-from turnwheel.core.model import DEFAULT_MODEL, ModelClient, Models
+from turnwheel.core.model import DEFAULT_MODEL, ModelClient
 from turnwheel.core.parts import Image
-from turnwheel.core.secrets import Secrets
 from turnwheel.core.session import Prompt, Session, split_prompt
-from turnwheel.core.settings import Limits, Settings
+from turnwheel.core.settings import Limits
 from turnwheel.core.store import SessionInfo, Store
 from turnwheel.core.threads import on_loop
 from turnwheel.core.tool import Tool
 from turnwheel.core.turn import Turn
-from turnwheel.extensions.budget import Budget
-from turnwheel.extensions.context.compaction import Compaction
-from turnwheel.extensions.context.seeding import Seeding
+from turnwheel.extensions.code.settings import Code, CodeMode
 from turnwheel.extensions.context.settings import Context
-from turnwheel.extensions.deadline import Deadline
-from turnwheel.extensions.leases import Leases
+from turnwheel.extensions.finishing.settings import DoneCheck, KeepWorking
 from turnwheel.extensions.mcp.settings import McpServer
+from turnwheel.extensions.orchestrator.settings import Orchestrator
 from turnwheel.extensions.packs.pack import Packs
-from turnwheel.extensions.permissions.policy import Policy
 from turnwheel.extensions.permissions.settings import Mode, Permissions
-from turnwheel.extensions.prompt_watch import PromptWatch
-from turnwheel.extensions.retries import Retries
-from turnwheel.extensions.structured import StructuredOutput
-from turnwheel.models import connect
+from turnwheel.extensions.team.settings import Member, Team
+from turnwheel.extensions.telemetry.settings import Telemetry
 from turnwheel.models.config import Model
-from turnwheel.models.presets import KEY_VARIABLES
+from turnwheel.recipe import AgentTool, Recipe, as_settings, checked_extensions, checked_tools
 from turnwheel.stores import open_store
-from turnwheel.tools.function import FunctionTool
-from turnwheel.tools.pager import Pager
-from turnwheel.workspace.folder import Folder, workspace_root
+from turnwheel.workspace.folder import workspace_root
 
 if TYPE_CHECKING:
     from turnwheel.extensions.hooks.settings import GivenHooks
     from turnwheel.extensions.rewind.operation import Rewind
     from turnwheel.tools.launching import ShellSettings
     from turnwheel.tools.memory import Memories
-    from turnwheel.workspace.sandbox.confine import Sandbox
 
-S = TypeVar("S", bound=Settings)
+Table = Mapping[str, Any]
 AnyModel = Model | ModelClient | str
 
 SMALL_OUTPUT_CHARS = 4000
@@ -65,6 +57,7 @@ class RunOptions(TypedDict, total=False):
     images: Sequence[Image]
     key: str
     origin: Literal["user", "event"]
+    variables: Mapping[str, Any]
 
 
 class Agent:
@@ -74,126 +67,73 @@ class Agent:
         self,
         model: AnyModel,
         *,
-        tools: Iterable[Tool | Callable[..., Any]] = (),
+        tools: Iterable[Tool | AgentTool | Callable[..., Any]] = (),
         instructions: str = "",
         store: Store | str | os.PathLike[str] | None = None,
-        limits: Limits | Mapping[str, Any] | None = None,
+        limits: Limits | Table | None = None,
         workspace: str | os.PathLike[str] | None = None,
         builtin_tools: Collection[str] | None = None,
-        permissions: Permissions | Mode | Mapping[str, Any] | None = None,
-        shell: "ShellSettings | Mapping[str, Any] | None" = None,
+        permissions: Permissions | Mode | Table | None = None,
+        shell: "ShellSettings | Table | None" = None,
         alternates: Mapping[str, AnyModel] | None = None,
         extensions: Iterable[Extension] = (),
         on_question: OnQuestion | None = None,
         output: Any = None,
         hooks: "GivenHooks | None" = None,
-        context: Context | Mapping[str, Any] | None = None,
-        mcp: Mapping[str, McpServer | Mapping[str, Any]] | None = None,
-        packs: Packs | Mapping[str, Any] | None = None,
+        context: Context | Table | None = None,
+        mcp: Mapping[str, McpServer | Table] | None = None,
+        packs: Packs | Table | None = None,
+        code: Code | CodeMode | Table | None = None,
+        orchestrator: Orchestrator | str | Table | None = None,
+        nudge: bool = False,
+        keep_working: KeepWorking | str | Table | None = None,
+        done_check: DoneCheck | str | Table | None = None,
+        members: "Mapping[str, Agent | Member | Table] | None" = None,
+        team: Team | Table | None = None,
+        telemetry: Telemetry | Table | None = None,
+        name: str | None = None,
+        version: str | None = None,
+        description: str = "",
         private_paths: Iterable[str | os.PathLike[str]] = (),
         control_files: Iterable[str | os.PathLike[str]] = (),
     ) -> None:
-        model = model if isinstance(model, Model | ModelClient) else Model(model)
-        is_small = isinstance(model, Model) and model.is_small
-        self.store = open_store(store)
-        self.limits = _settings(Limits, limits)
-        if is_small and self.limits.tool_output_chars == Limits().tool_output_chars:
-            self.limits = msgspec.structs.replace(self.limits, tool_output_chars=SMALL_OUTPUT_CHARS)
-        self.permissions = _settings(
-            Permissions, {"mode": permissions} if isinstance(permissions, str) else permissions
-        )
-        root = None if workspace is None else workspace_root(workspace)
-        structured = None if output is None else StructuredOutput(output)
+        self.name, self.version, self.description = name, version, description
         models = _models(model, alternates or {})
-        given = [each for each in (model, *(alternates or {}).values()) if isinstance(each, Model)]
-        private = [*map(Path, private_paths), *(Path(each.api_key_file) for each in given if each.api_key_file)]
-        context, packs = _settings(Context, context), _settings(Packs, packs)
-        controls = [*map(Path, control_files), *(packs.paths(root) if root else ())]
-        folder, builtins = self._builtins(
-            root, builtin_tools, shell, hooks, packs, private, controls, is_small=is_small
-        )
-        seams = [
-            *([Deadline(self.limits.seconds)] if self.limits.seconds else []),
-            *(client for client in models.all() if isinstance(client, Extension)),
-            *builtins,
-            *_mcp(mcp or {}, root, context),
-            Seeding(context),
-            compaction := Compaction(context),
-            *_checked_extensions(extensions),
-            *([structured] if structured else []),
-            *self._hooks(hooks, root),
-            Policy(self.permissions, folder),
-            Leases(),
-            Pager(from_start=folder is not None and builtin_tools is None and not is_small),
-            Retries(),
-            PromptWatch(),
-            Budget(),
-        ]
-        default_instructions = "" if folder is None else prompts.SMALL if is_small else prompts.CODING
-        self.definition = Definition(
+        self.store = open_store(store)
+        self.limits = _limits(as_settings(Limits, limits), models[DEFAULT_MODEL])
+        self.permissions = as_settings(Permissions, permissions, short="mode")
+        self._recipe = Recipe(
+            name=name,
+            description=description,
             models=models,
-            instructions="\n\n".join(filter(None, (default_instructions, instructions))),
-            tools=_checked_tools(tools),
-            seams=Seams(seams),
-            limits=self.limits,
+            instructions=instructions,
+            tools=checked_tools(tools),
+            builtin_tools=builtin_tools,
+            extensions=checked_extensions(extensions),
             store=self.store,
-            secrets=Secrets(KEY_VARIABLES, models.keys),
-            workspace=folder,
-            on_question=on_question or (_refuse_approvals if self.permissions.unattended == "deny" else None),
-            fence=self.permissions.fence,
-            fence_tools=self.permissions.fence and not is_small,
-            load_output=structured.shape.load if structured else None,
-            compact=compaction.compact,
+            limits=self.limits,
+            root=None if workspace is None else workspace_root(workspace),
+            permissions=self.permissions,
+            private_paths=[*map(Path, private_paths)],
+            control_files=[*map(Path, control_files)],
+            shell=shell,
+            hooks=hooks,
+            on_question=on_question,
+            output=output,
+            context=as_settings(Context, context),
+            mcp={name: as_settings(McpServer, server) for name, server in (mcp or {}).items()},
+            packs=as_settings(Packs, packs),
+            code=as_settings(Code, code, short="mode"),
+            orchestrator=None if orchestrator is None else as_settings(Orchestrator, orchestrator, short="script"),
+            nudge=nudge,
+            keep_working=None if keep_working is None else as_settings(KeepWorking, keep_working, short="message"),
+            done_check=None if done_check is None else as_settings(DoneCheck, done_check, short="command"),
+            team=as_settings(Team, team),
+            members={name: _member(name, member) for name, member in (members or {}).items()},
+            telemetry=as_settings(Telemetry, telemetry),
         )
-        for client in (models.default, *(models.get(name) for each in models.all() for name in each.fallback)):
-            self.definition.check_priced(client)
+        self.definition, self.sandbox = assemble(self._recipe)
         self._lifetime = Lifetime(self.definition)
-
-    def _builtins(
-        self,
-        root: Path | None,
-        names: Collection[str] | None,
-        shell: Any,
-        hooks: "GivenHooks | None",
-        packs: Packs,
-        private: list[Path],
-        control_files: list[Path],
-        *,
-        is_small: bool,
-    ) -> tuple[Folder | None, Sequence[Extension]]:
-        self.sandbox: Sandbox | None = None
-        if root is None and not (names or packs.use or packs.sources):
-            return None, []
-        from turnwheel import defaults
-        from turnwheel.extensions.hooks.settings import hooks_by_event
-        from turnwheel.tools.launching import ShellSettings
-
-        offered = defaults.offered_tools(
-            names if root else names or (), is_small=is_small, has_workspace=root is not None
-        )
-        folder = None
-        if root:
-            scripts = (
-                file
-                for listed in hooks_by_event(hooks or {}).values()
-                for hook in listed
-                for file in hook.scripts(root)
-            )
-            folder = defaults.open_folder(root, self.permissions, self.store, private, [*control_files, *scripts])
-            self.sandbox = defaults.open_sandbox(folder, self.permissions) if "exec_command" in offered else None
-        settings = _settings(ShellSettings, shell)
-        builtins = defaults.builtin_extensions(
-            folder, self.sandbox, offered, self.permissions, settings, self.limits, self.store, is_small=is_small
-        )
-        return folder, [*builtins, *defaults.project_extensions(folder, offered, packs, is_small=is_small)]
-
-    def _hooks(self, hooks: "GivenHooks | None", root: Path | None) -> list[Extension]:
-        if not hooks:
-            return []
-        from turnwheel.extensions.hooks.extension import Hooks
-        from turnwheel.extensions.hooks.settings import hooks_by_event
-
-        return [Hooks(hooks_by_event(hooks), root or Path.cwd(), run_commands=self.permissions.mode != "read-only")]
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], **overrides: Any) -> "Agent":
@@ -208,6 +148,12 @@ class Agent:
     @property
     def model(self) -> ModelClient:
         return self.definition.models.default
+
+    def as_tool(self, name: str | None = None, description: str | None = None) -> AgentTool:
+        """For another agent's `tools`. Each call runs this one as that agent's child, and returns its answer."""
+        if not (name := name or self.name):
+            raise UsageError("A tool needs a name. Give one to as_tool, or to the Agent.")
+        return AgentTool(name, self.description if description is None else description, self._recipe)
 
     async def __aenter__(self) -> Self:
         await self._lifetime.hold()
@@ -233,8 +179,8 @@ class Agent:
         return await on_loop(runtime.loop, runtime.session(id, deps=deps, owner=owner, create=create))
 
     async def sessions(self, *, owner: str | None = None) -> list[SessionInfo]:
-        """Most recently changed first."""
-        return [info for info in await self.store.sessions() if owner in (None, info.owner)]
+        """Most recently changed first, without children."""
+        return [info for info in await self.store.sessions() if owner in (None, info.owner) and not info.is_child]
 
     async def delete(self, session_id: str, *, owner: str | None = None) -> None:
         from turnwheel.housekeeping import delete_session
@@ -281,15 +227,15 @@ class Agent:
     async def _turn(self, prompt: Prompt, options: RunOptions) -> AsyncIterator[Turn]:
         if unknown := options.keys() - RunOptions.__optional_keys__:
             raise UsageError(f"There is no option {min(unknown)!r}. There are {', '.join(RunOptions.__annotations__)}.")
-        images = options.get("images", ())
+        images, variables = options.get("images", ()), options.get("variables")
         split_prompt(prompt, images)  # before a session is made for it
+        self.definition.check_variables(variables)
         async with self:
             session = await self.session(
                 options.get("session_id"), deps=options.get("deps"), owner=options.get("owner")
             )
-            turn = await session.send(
-                prompt, images=images, key=options.get("key"), origin=options.get("origin", "user")
-            )
+            origin = options.get("origin", "user")
+            turn = await session.send(prompt, images=images, key=options.get("key"), origin=origin, variables=variables)
             try:
                 yield turn
             except (asyncio.CancelledError, GeneratorExit):
@@ -297,59 +243,29 @@ class Agent:
                 raise
 
 
-def _settings(kind: type[S], given: S | Mapping[str, Any] | None) -> S:
-    if isinstance(given, kind):
-        return given
-    try:
-        return msgspec.convert(given or {}, kind)
-    except msgspec.ValidationError as error:
-        raise UsageError(f"These are not valid {kind.__name__}: {error}") from error
-
-
-def _mcp(servers: Mapping[str, Any], root: Path | None, context: Context) -> list[Extension]:
-    if not servers:
-        return []
-    from turnwheel.extensions.mcp.extension import Mcp
-
-    checked = {name: _settings(McpServer, server) for name, server in servers.items()}
-    each_step = context.refresh_tools == "step"
-    return [Mcp(checked, root or Path.cwd(), each_step=each_step, search_over=context.search_tools_over)]
-
-
-def _models(default: Model | ModelClient, alternates: Mapping[str, AnyModel]) -> Models:
+def _models(default: AnyModel, alternates: Mapping[str, AnyModel]) -> dict[str, Model | ModelClient]:
     if DEFAULT_MODEL in alternates:
         raise UsageError(f"`{DEFAULT_MODEL}` is the name of the agent's own model. Give the alternate another.")
-    named = {name: _named_model(each) for name, each in {DEFAULT_MODEL: default, **alternates}.items()}
-    return Models(named, lambda name: connect(default.sibling(name) if isinstance(default, Model) else name))
+    given = {DEFAULT_MODEL: default, **alternates}
+    return {name: each if isinstance(each, Model | ModelClient) else Model(each) for name, each in given.items()}
 
 
-def _named_model(given: AnyModel) -> ModelClient:
-    """Only the agent's definition can name a harness, since that runs a program. A switch or an import cannot."""
-    model = given if isinstance(given, Model | ModelClient) else Model(given)
-    if isinstance(model, Model) and model.provider == "acp":
-        from turnwheel.extensions.harness.model import Harness
-
-        return Harness(model)
-    return connect(model)
+def _limits(limits: Limits, model: Model | ModelClient) -> Limits:
+    if isinstance(model, Model) and model.is_small and limits.tool_output_chars == Limits().tool_output_chars:
+        return replace(limits, tool_output_chars=SMALL_OUTPUT_CHARS)
+    return limits
 
 
-def _checked_tools(given: Iterable[Tool | Callable[..., Any]]) -> list[Tool]:
-    tools: dict[str, Tool] = {}
-    for each in given:
-        tool = each if isinstance(each, Tool) else FunctionTool(each)
-        if tools.setdefault(tool.spec.name, tool) is not tool:
-            raise UsageError(f"Two tools are named {tool.name}. Rename one with tool(function, name=...).")
-    return list(tools.values())
+def _member(name: str, given: Agent | Member | Table) -> Member:
+    if not re.fullmatch(r"[\w-]{1,64}", name):
+        raise UsageError(f"{name!r} cannot be a member's name. Use 1 to 64 letters, digits, _ or -.")
+    if isinstance(given, Agent):
+        given = Member(given)
+    if not isinstance(given, Member | Mapping) or not isinstance(given_agent := _agent_of(given), Agent | None):
+        raise UsageError(f"The member {name} must be an Agent or a Member. Load a manifest with Agent.from_file.")
+    member = given if isinstance(given, Member) else as_settings(Member, {**given, "agent": None})
+    return replace(member, agent=given_agent and given_agent._recipe)
 
 
-def _checked_extensions(given: Iterable[Extension]) -> list[Extension]:
-    extensions = list(given)
-    if wrong := [each for each in extensions if not isinstance(each, Extension)]:
-        raise UsageError(f"{wrong[0]!r} is not an extension. Pass an instance of a subclass of Extension.")
-    return extensions
-
-
-async def _refuse_approvals(question: Question) -> Answer | None:
-    if question.kind != "approval":
-        return None
-    return Answer(allow=False, text=f"nobody is at hand to ask ({question.prompt})")
+def _agent_of(member: Member | Table) -> Any:
+    return member.agent if isinstance(member, Member) else member.get("agent")

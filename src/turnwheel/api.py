@@ -3,6 +3,7 @@
 from turnwheel.agent import Agent
 from turnwheel.core.calls import ToolContext
 from turnwheel.core.context import TurnContext
+from turnwheel.core.decide import AskModel, Review
 from turnwheel.core.ending import Ending, EndTurn
 from turnwheel.core.errors import (
     SessionBusyError,
@@ -22,11 +23,16 @@ from turnwheel.core.settings import Limits
 from turnwheel.core.store import SessionInfo, Store
 from turnwheel.core.tool import Access, Effect, Output, Tool
 from turnwheel.core.turn import Turn
+from turnwheel.extensions.code.settings import Code
 from turnwheel.extensions.context.settings import Context
+from turnwheel.extensions.finishing.settings import DoneCheck, KeepWorking
 from turnwheel.extensions.hooks.settings import Hook
 from turnwheel.extensions.mcp.settings import McpServer
+from turnwheel.extensions.orchestrator.settings import Orchestrator
 from turnwheel.extensions.packs.pack import Packs
 from turnwheel.extensions.permissions.settings import Permissions
+from turnwheel.extensions.team.settings import Member, Team
+from turnwheel.extensions.telemetry.settings import Telemetry
 from turnwheel.models.config import Model
 from turnwheel.tools.function import tool
 
@@ -37,9 +43,12 @@ __all__ = [
     "Amend",
     "Answer",
     "Ask",
+    "AskModel",
     "Call",
+    "Code",
     "Context",
     "Deny",
+    "DoneCheck",
     "Effect",
     "EndTurn",
     "Ending",
@@ -47,11 +56,14 @@ __all__ = [
     "Extension",
     "Hook",
     "Image",
+    "KeepWorking",
     "Limits",
     "McpServer",
+    "Member",
     "Model",
     "ModelClient",
     "ModelError",
+    "Orchestrator",
     "Output",
     "Packs",
     "Permissions",
@@ -61,6 +73,7 @@ __all__ = [
     "Request",
     "Result",
     "RetryPolicy",
+    "Review",
     "Session",
     "SessionBusyError",
     "SessionInfo",
@@ -68,6 +81,8 @@ __all__ = [
     "Skip",
     "Store",
     "StoreError",
+    "Team",
+    "Telemetry",
     "Tool",
     "ToolContext",
     "ToolError",

@@ -9,16 +9,15 @@ from shutil import rmtree
 
 from turnwheel.core.errors import UsageError
 from turnwheel.core.extension import Extension
-from turnwheel.core.settings import Limits
 from turnwheel.core.store import Store
 from turnwheel.extensions.packs.extension import PackShelf
-from turnwheel.extensions.packs.pack import Packs
 from turnwheel.extensions.permissions.rules import WRITERS
 from turnwheel.extensions.permissions.settings import Permissions
 from turnwheel.extensions.project import Project
 from turnwheel.extensions.rewind.snapshotting import Snapshotting
 from turnwheel.extensions.situation import Situation
 from turnwheel.extensions.workspace_size import WorkspaceSize
+from turnwheel.recipe import Recipe, as_settings
 from turnwheel.tools import small
 from turnwheel.tools.conversation import Conversation
 from turnwheel.tools.files import Files
@@ -34,8 +33,8 @@ from turnwheel.workspace.sandbox.confine import Sandbox
 from turnwheel.workspace.sandbox.mounts import hooks_folders
 from turnwheel.workspace.snapshots import Snapshots
 
-BUILTIN_TOOLS = (*Files.names, *Shell.names, *Web.names, *Conversation.names, *Memory.names, "skill")
-_ONLY_IF_NAMED = {"switch_model"}
+BUILTIN_TOOLS = (*Files.names, *Shell.names, *Web.names, *Conversation.names, *Memory.names, "skill", "delegate")
+_ONLY_IF_NAMED = {"switch_model", "delegate"}
 _STORE_SUFFIXES = ("", "-wal", "-shm", "-owners", "-snapshots")
 _temporary_homes: weakref.WeakKeyDictionary[Store, Path] = weakref.WeakKeyDictionary()
 
@@ -90,38 +89,33 @@ def open_sandbox(folder: Folder, permissions: Permissions) -> Sandbox | None:
     return Sandbox(backend, folder.root, folder.bounds, network=permissions.shell_network) if backend else None
 
 
-def builtin_extensions(
-    folder: Folder | None,
-    sandbox: Sandbox | None,
-    offered: Collection[str],
-    permissions: Permissions,
-    shell: ShellSettings,
-    limits: Limits,
-    store: Store,
-    *,
-    is_small: bool,
-) -> Sequence[Extension]:
+def builtins(recipe: Recipe) -> tuple[Folder | None, Sandbox | None, Launcher | None, Sequence[Extension]]:
+    root, permissions, names = recipe.root, recipe.permissions, recipe.builtin_tools
+    offered = offered_tools(names if root else names or (), is_small=recipe.is_small, has_workspace=root is not None)
     toolsets = [Web(offered), Conversation(offered)]
-    if folder is None:
-        return toolsets
-    toolsets += [Files(folder, offered), Shell(folder, offered, Launcher(shell, sandbox))]
-    for toolset in toolsets if is_small else ():
+    if root is None:
+        return None, None, None, [*toolsets, *_project(recipe, None, offered)]
+    folder = open_folder(root, permissions, recipe.store, recipe.private_paths, recipe.control_files)
+    sandbox = open_sandbox(folder, permissions) if "exec_command" in offered or recipe.done_check else None
+    launcher = Launcher(as_settings(ShellSettings, recipe.shell), sandbox)
+    toolsets += [Files(folder, offered), Shell(folder, offered, launcher)]
+    for toolset in toolsets if recipe.is_small else ():
         toolset.abridge()
-    hosts = [*permissions.network, *permissions.patterns("allow", "web_fetch")]
-    return [
-        Situation(folder, sandbox, permissions.mode, hosts, wanted_sandbox=permissions.confines, brief=is_small),
-        *([WorkspaceSize(folder.root, limits.workspace_mb)] if limits.workspace_mb else []),
-        Snapshotting(snapshots_of(store, folder.root)),
+    hosts, most_mb = [*permissions.network, *permissions.patterns("allow", "web_fetch")], recipe.limits.workspace_mb
+    extensions = [
+        Situation(folder, sandbox, permissions.mode, hosts, wanted_sandbox=permissions.confines, brief=recipe.is_small),
+        *([WorkspaceSize(root, most_mb)] if most_mb else []),
+        Snapshotting(snapshots_of(recipe.store, root)),
         *toolsets,
+        *_project(recipe, folder, offered),
     ]
+    return folder, sandbox, launcher, extensions
 
 
-def project_extensions(
-    folder: Folder | None, offered: Collection[str], packs: Packs, *, is_small: bool
-) -> Iterator[Extension]:
+def _project(recipe: Recipe, folder: Folder | None, offered: Collection[str]) -> Iterator[Extension]:
     """What the user and the project bring: instructions, memory, packs and skills."""
-    root = folder.root if folder else None
-    if folder and not is_small:
+    root, packs = recipe.root, recipe.packs
+    if folder and not recipe.is_small:
         yield Project(folder)
     if set(offered) & set(Memory.names):
         yield Memory(root, offered)

@@ -68,6 +68,12 @@ def print_text(event: e.Event) -> None:
             say(f"{indent}✗ {one_line(f'{event.name}: {event.output}', 2 * _WIDTH)}")
         case e.ToolFinished(details={"plan": list(plan)}):
             say(format_plan(plan))
+        case e.ChildStarted():
+            say(f"  ↳ {event.member or 'child'} {event.child_id} started")
+        case e.ChildEvent(event=e.ToolStarted() as call):
+            say(f"  ↳ {event.member or event.child_id}: {one_line(f'{call.name} {_gist(call.arguments)}', _WIDTH)}")
+        case e.ChildFinished():
+            say(f"  ↳ {event.child_id}: {event.outcome}")
         case e.Retry():
             say(f"Attempt {event.attempt} failed ({event.error.code}). Trying again in {event.delay:.1f} s.")
         case e.CacheBreak():

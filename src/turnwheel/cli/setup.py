@@ -14,6 +14,7 @@ from turnwheel.cli.terminal import say, show
 from turnwheel.core.errors import UsageError
 from turnwheel.core.files import read_settings_file
 from turnwheel.core.store import Store
+from turnwheel.core.variables import MAX_VARIABLE_BYTES, encode_variables
 from turnwheel.extensions.permissions.policy import saved_approvals
 from turnwheel.extensions.permissions.settings import MODES, Permissions, Rule
 from turnwheel.manifest import trust
@@ -46,6 +47,7 @@ class Flags:
     compact: bool = False
     fork_session: bool = False
     images: Sequence[str] = ()
+    variables: Sequence[str] = ()
     origin: Literal["user", "event"] = "user"
 
     def over(self, weaker: Table) -> Table:
@@ -65,6 +67,17 @@ class Flags:
         added = {key: list(dict.fromkeys([*there.get(key, ()), *more])) for key, more in rules.items() if more}
         return overlay(table, checked(Layer("the command line", {"permissions": added})).table) if added else table
 
+    def read_variables(self) -> dict[str, str]:
+        """`NAME=@FILE` is the file's text, and `NAME=TEXT` the text itself."""
+        variables = {}
+        for name, equals, value in (each.partition("=") for each in self.variables):
+            if not equals:
+                raise UsageError(f"--var takes NAME=@FILE or NAME=TEXT, not {name!r}.")
+            is_file = value.startswith("@")
+            variables[name] = read_settings_file(Path(value[1:]).expanduser(), MAX_VARIABLE_BYTES) if is_file else value
+        encode_variables(dict.fromkeys(variables))
+        return variables
+
 
 @dataclass(frozen=True, slots=True)
 class Setup:
@@ -74,6 +87,8 @@ class Setup:
     workspace: Path
     schema: Table | None
     agent_file: Path | None
+    flags: Table
+    """What the flags alone set, for a replay to lay over the files as they are by then."""
 
     @classmethod
     def for_new_turn(cls, flags: Flags, stored: dict[str, Any] | None, folder: Path | None = None) -> "Setup":
@@ -91,7 +106,7 @@ class Setup:
             say(f"The session's last turn had {', '.join(lifted)}. This one does not, unless you say so again.")
         if choice:
             say(choice)
-        return cls(table, workspace, _read_schema(flags.json_schema), agent_file)
+        return cls(table, workspace, _read_schema(flags.json_schema), agent_file, flags.over({}))
 
     @classmethod
     def for_resume(cls, flags: Flags, stored: dict[str, Any] | None) -> "Setup":
@@ -109,6 +124,7 @@ class Setup:
             workspace,
             _read_schema(flags.json_schema) or stored["schema"],
             agent_file,
+            flags.over(stored.get("flags", {})),
         )
 
     def agent(self, store: Store, **overrides: Any) -> Agent:
@@ -123,6 +139,7 @@ class Setup:
             "workspace": str(self.workspace),
             "schema": self.schema,
             "agent": agent,
+            "flags": without_keys(self.flags),
         }
 
 

@@ -23,6 +23,7 @@ from turnwheel.core.secrets import Secrets
 from turnwheel.core.session import MAX_PROMPT_CHARS, Session, split_prompt
 from turnwheel.core.store import SessionInfo, Store
 from turnwheel.core.turn import Turn
+from turnwheel.extensions.telemetry.settings import CHANNEL
 from turnwheel.manifest.home import store_path
 from turnwheel.stores import open_store
 
@@ -44,6 +45,7 @@ async def run(prompt: str, flags: Flags) -> int:
     text = _read_prompt(flags) if prompt == "-" else prompt
     images = [Image.from_file(path) for path in flags.images]
     split_prompt(text, images)
+    variables = flags.read_variables()
     store = open_store(store_path())
     earlier = await earlier_session(store, flags)
     if earlier and not flags.fork_session:
@@ -51,13 +53,15 @@ async def run(prompt: str, flags: Flags) -> int:
     setup = Setup.for_new_turn(flags, await store.settings(earlier.id) if earlier else None)
     agent = setup.agent(store)
     agent.model.check()
+    agent.definition.check_variables(variables)
     async with agent:
         await require_some_command(agent, setup)
         session = await agent.session(earlier.id if earlier else flags.session_id)
         if flags.fork_session:
             session = await session.fork()
         await store.save_settings(session.id, setup.stored())
-        return await _attend(session, flags, partial(session.send, text, images=images, origin=flags.origin))
+        send = partial(session.send, text, images=images, origin=flags.origin, variables=variables)
+        return await _attend(session, flags, send)
 
 
 async def resume(session_id: str, flags: Flags) -> int:
@@ -116,7 +120,9 @@ async def earlier_session(store: Store, flags: Flags) -> SessionInfo | None:
         return await _existing(store, flags.resume)
     if flags.latest:
         here = str(Path.cwd().resolve())
-        if latest := next((info for info in await store.sessions() if info.workspace == here), None):
+        if latest := next(
+            (info for info in await store.sessions() if info.workspace == here and not info.is_child), None
+        ):
             return latest
         raise UsageError("This folder has no session to continue. Leave out --continue to start one.")
     info = await store.info(flags.session_id) if flags.session_id else None
@@ -133,12 +139,15 @@ async def _existing(store: Store, session_id: str) -> SessionInfo:
 
 def require_free(info: SessionInfo) -> None:
     """The session would refuse too, but only after this run had replaced its owner's settings."""
+    if info.is_child:
+        raise UsageError(f"Session {info.id!r} is a child, and runs only under its parent, {info.parent!r}.")
     if info.state == "running" and not info.interrupted:
         raise SessionBusyError(info.id)
 
 
 async def _attend(session: Session, flags: Flags, begin: Callable[[], Awaitable[Turn]]) -> int:
     """Print the turn, and any that a late steer starts after it."""
+    CHANNEL.set("cli")
     controls = _Controls(session)
     printer = Printer(flags.output_format, partial(controls.post, partial(session.suspend, "closed pipe")))
     controls.handle_signals()

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import threading
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -40,10 +40,22 @@ async def run_next_calls(turn: TurnContext, calls: list[ToolCall]) -> None:
     if len(together) < 2:
         await run_call(turn, calls[0])
         return
-    # Every sibling gets to finish, even if one parks the turn.
-    for outcome in await asyncio.gather(*(run_call(turn, call) for call in together), return_exceptions=True):
-        if isinstance(outcome, BaseException):
-            raise outcome
+    await all_of(run_call(turn, call) for call in together)
+
+
+async def all_of(calls: Iterable[Awaitable[e.ToolFinished]]) -> list[e.ToolFinished]:
+    """Run calls at once. Every one gets to finish, even if another parks the turn."""
+
+    async def settled(call: Awaitable[e.ToolFinished]) -> e.ToolFinished | SystemExit:
+        try:
+            return await call
+        except SystemExit as error:  # which would otherwise end the event loop, and every session on it
+            return error
+
+    outcomes = await asyncio.gather(*map(settled, calls), return_exceptions=True)
+    if error := next((each for each in outcomes if isinstance(each, BaseException)), None):
+        raise error
+    return [each for each in outcomes if isinstance(each, e.ToolFinished)]
 
 
 async def run_call(turn: TurnContext, written: ToolCall, parent: "ToolContext | None" = None) -> e.ToolFinished:

@@ -220,6 +220,8 @@ class CacheBreak(BaseEntry, frozen=True):
     previous_tokens: int
     tokens: int
     block: str | None = None
+    cost_usd: Decimal | None = None
+    """What the request cost beyond its price with the cache intact."""
 
 
 class ToolStarted(BaseEntry, frozen=True):

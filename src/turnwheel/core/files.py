@@ -39,14 +39,14 @@ def decode_text(data: bytes) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_settings_file(path: str | os.PathLike[str]) -> str:
+def read_settings_file(path: str | os.PathLike[str], max_bytes: int = MAX_SETTINGS_BYTES) -> str:
     try:
         with Path(path).open("rb") as file:
-            data = file.read(MAX_SETTINGS_BYTES + 1)
-        if len(data) <= MAX_SETTINGS_BYTES:
+            data = file.read(max_bytes + 1)
+        if len(data) <= max_bytes:
             return decode_text(data)
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
     except ValueError as error:
         raise UsageError(f"{path}: {error}.") from error
-    raise UsageError(f"{path} is over {MAX_SETTINGS_BYTES >> 20} MB. Check that it is the right file.")
+    raise UsageError(f"{path} is over {max_bytes >> 20} MB. Check that it is the right file.")

@@ -41,11 +41,11 @@ async def admit(turn: TurnContext, written: ToolCall, parent: Call | None, *, ma
     if tool is None:
         known = f"The tools are: {', '.join(sorted(turn.tools))}" if turn.tools else "There are no tools"
         raise _invalid(f"There is no tool named {shorten(written.name, 80)!r}. {known}")
-    call = _validated(turn, written.id, tool, _parsed(written), parent.id if parent else None)
+    call = validated(turn, written.id, tool, _parsed(written), parent.id if parent else None)
     try:
         for extension in turn.agent.seams.rewrite_call:
             if (arguments := await extension.rewrite_call(turn, call)) is not None:
-                call = _validated(turn, call.id, tool, arguments, call.parent_id)
+                call = validated(turn, call.id, tool, arguments, call.parent_id)
         while not await _pass(turn, call, may_park=may_park):
             pass
     except (NotRunError, StoreError):
@@ -85,7 +85,7 @@ def _parsed(written: ToolCall) -> dict[str, Any]:
         raise _invalid(f"The arguments are not one JSON object ({error}). Send the call again, whole") from error
 
 
-def _validated(turn: TurnContext, call_id: str, tool: Tool, arguments: dict[str, Any], parent_id: str | None) -> Call:
+def validated(turn: TurnContext, call_id: str, tool: Tool, arguments: dict[str, Any], parent_id: str | None) -> Call:
     try:
         tool.validate(arguments)
         return Call(call_id, tool, arguments, tool.access(turn, arguments), parent_id)

@@ -57,7 +57,10 @@ async def _settled(work: Callable[[], Awaitable[Ending]]) -> Ending:
         return Ending.because("failed", "bad_configuration", str(error))
     except StoreError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit, asyncio.CancelledError) as error:
+        task = asyncio.current_task()
+        if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
+            raise  # otherwise it comes from something that the turn awaited, and is a fault like any other
         logger.debug("A turn failed", exc_info=error)
         return Ending.because("failed", "internal_error", describe(error)[:1000])
 

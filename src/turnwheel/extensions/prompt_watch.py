@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Awaitable, Callable
+from decimal import Decimal
 
 from turnwheel.core.context import TurnContext
 from turnwheel.core.events import CacheBreak, ModelFinished
@@ -26,9 +27,19 @@ class PromptWatch(Extension):
         reads, earlier_reads = reply.usage.cache_read_tokens, previous.usage.cache_read_tokens if previous else 0
         if previous and earlier_reads - reads >= CACHE_FALL_TOKENS:
             block, cause = _cause(turn, request, previous, sent_at)
-            await turn.append(CacheBreak(cause, earlier_reads, reads, block))
+            await turn.append(
+                CacheBreak(cause, earlier_reads, reads, block, _loss(request, reply.usage, earlier_reads))
+            )
         await _check_for_cut(turn, request, reply.usage)
         return reply
+
+
+def _loss(request: Request, usage: Usage, earlier_reads: int) -> Decimal | None:
+    price = request.model.price(usage.input_tokens)
+    lost = min(earlier_reads, usage.input_tokens) - usage.cache_read_tokens
+    written = max(0, usage.cache_write_tokens - lost)
+    intact = Usage(usage.input_tokens, usage.output_tokens, usage.cache_read_tokens + lost, written)
+    return price.cost(usage) - price.cost(intact) if price else None
 
 
 def _cause(turn: TurnContext, request: Request, previous: ModelFinished, sent_at: float) -> tuple[str | None, str]:

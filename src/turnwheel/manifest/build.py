@@ -9,9 +9,12 @@ from turnwheel.agent import Agent
 from turnwheel.core.errors import UsageError
 from turnwheel.manifest.home import home, store_path
 from turnwheel.manifest.layers import WORKSPACE_FILE, file_layers, merged
-from turnwheel.manifest.schema import Manifest, Table
+from turnwheel.manifest.schema import Manifest, Table, read_layer
 from turnwheel.models.config import model_with_key
 from turnwheel.models.presets import PRESETS
+
+_INHERITED = ("model", "alternates", "limits", "permissions", "shell", "context", "team")
+"""What a member's manifest is laid over."""
 
 
 def with_model(table: Table) -> tuple[Table, str | None]:
@@ -34,27 +37,29 @@ def with_model(table: Table) -> tuple[Table, str | None]:
 
 
 def build_agent(table: Table, workspace: Path, /, **overrides: Any) -> Agent:
+    return _build(table, workspace, overrides, depth=None)
+
+
+def _build(table: Table, workspace: Path, overrides: dict[str, Any], depth: int | None) -> Agent:
+    """`depth` is how many levels of members are still wanted, which ends a circle of manifests that name each other."""
     try:
         manifest = msgspec.convert(table, Manifest)
     except msgspec.ValidationError as error:
         raise UsageError(f"The settings do not add up: {error}") from error
-    arguments: dict[str, Any] = {
-        "model": manifest.model,
-        "alternates": manifest.alternates,
-        "instructions": manifest.instructions,
-        "builtin_tools": manifest.tools,
-        "limits": manifest.limits,
-        "permissions": manifest.permissions,
-        "shell": manifest.shell,
-        "workspace": workspace,
-        "store": store_path(),
-        "hooks": manifest.hooks,
-        "context": manifest.context,
-        "mcp": manifest.mcp,
-        "packs": manifest.packs,
-        "private_paths": [home()],
-    }
-    return Agent(**arguments | overrides)
+    depth = manifest.team.depth if depth is None else depth
+    arguments = msgspec.structs.asdict(manifest)
+    arguments |= {"builtin_tools": arguments.pop("tools"), "workspace": workspace, "private_paths": [home()]}
+    arguments |= {"members": {}, "store": store_path()} | overrides
+    for name, member in manifest.members.items() if depth and "members" not in overrides else ():
+        agent = None
+        if member.agent:
+            path = workspace / Path(member.agent).expanduser()
+            own = read_layer(path).table
+            given = {key: overrides[key] for key in ("model", "store") if key in overrides and key not in own}
+            inherited = {key: table[key] for key in _INHERITED if key in table}
+            agent = _build(merged([inherited, own]), workspace, given | {"control_files": [path]}, depth - 1)
+        arguments["members"][name] = msgspec.structs.replace(member, agent=agent)
+    return Agent(**arguments)
 
 
 def agent_from_file(path: Path, overrides: dict[str, Any]) -> Agent:

@@ -46,8 +46,8 @@ def merged(tables: Iterable[Table]) -> Table:
             kept = {name: _inherited(model, stronger.get(name, {})) for name, model in weaker["alternates"].items()}
             weaker = weaker | {"alternates": kept}
         result = overlay(weaker, table)
-        if "mcp" in table:  # a server is replaced whole, or one address would get another's headers
-            result["mcp"] = weaker.get("mcp", {}) | table["mcp"]
+        for key in table.keys() & {"mcp", "members"}:  # replaced whole, or one address would get another's headers
+            result[key] = weaker.get(key, {}) | table[key]
         for key in RESTRICTIONS:
             rules: Sequence[str] = [
                 rule for each in (weaker, table) for rule in each.get("permissions", {}).get(key, ())

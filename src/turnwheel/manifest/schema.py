@@ -13,11 +13,16 @@ import msgspec
 from turnwheel.core.errors import UsageError
 from turnwheel.core.files import read_settings_file
 from turnwheel.core.settings import Limits, Settings
+from turnwheel.extensions.code.settings import Code
 from turnwheel.extensions.context.settings import Context
+from turnwheel.extensions.finishing.settings import DoneCheck, KeepWorking
 from turnwheel.extensions.hooks.settings import HookTable
 from turnwheel.extensions.mcp.settings import McpServer
+from turnwheel.extensions.orchestrator.settings import Orchestrator
 from turnwheel.extensions.packs.pack import Packs
 from turnwheel.extensions.permissions.settings import Permissions
+from turnwheel.extensions.team.settings import Member, Team
+from turnwheel.extensions.telemetry.settings import Telemetry
 from turnwheel.models.config import Model
 from turnwheel.tools.launching import ShellSettings
 
@@ -27,6 +32,7 @@ Table = dict[str, Any]
 class Manifest(Settings, frozen=True, kw_only=True):
     name: str | None = None
     version: str | None = None
+    description: str = ""
     instructions: str = ""
     tools: list[str] | None = None
     model: Model | None = None
@@ -38,6 +44,22 @@ class Manifest(Settings, frozen=True, kw_only=True):
     context: Context = Context()
     mcp: dict[str, McpServer] = {}
     packs: Packs = Packs()
+    code: Code = Code()
+    orchestrator: Orchestrator | None = None
+    nudge: bool = False
+    keep_working: KeepWorking | None = None
+    done_check: DoneCheck | None = None
+    team: Team = Team()
+    members: dict[str, Member] = {}
+    telemetry: Telemetry = Telemetry()
+
+
+_FROM_ANOTHER_LAYER: dict[type, Table] = {
+    Model: {"name": "openai:any"},
+    KeepWorking: {"message": "any"},
+    DoneCheck: {"command": "any"},
+}
+"""Stand-ins for the keys that one layer need not have, as long as some layer does."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,12 +78,24 @@ class Layer:
 def read_layer(path: Path) -> Layer:
     text = read_settings_file(path)
     try:
-        return checked(Layer(str(path), tomllib.loads(text), text))
+        layer = checked(Layer(str(path), tomllib.loads(text), text))
     except tomllib.TOMLDecodeError as error:
         hint = " Use straight quotes." if re.search("[“”‘’]", text) else ""  # noqa: RUF001
         raise UsageError(f"{path} is not valid TOML: {error}.{hint}") from error
     except RecursionError as error:
         raise UsageError(f"{path} is nested too deeply.") from error
+    for table, key in named_files(layer.table):
+        table[key] = str(path.absolute().parent / Path(table[key]).expanduser())
+    return layer
+
+
+def named_files(table: Table) -> list[tuple[Table, str]]:
+    """Where a manifest names a file of its own, whose path is from the manifest's folder."""
+    places = [
+        (table.get("orchestrator", {}), "script"),
+        *((each, "agent") for each in table.get("members", {}).values()),
+    ]
+    return [(place, key) for place, key in places if key in place]
 
 
 def parse_setting(setting: str) -> Table:
@@ -98,8 +132,7 @@ def _check(layer: Layer, value: Any, kind: Any, path: tuple[str, ...]) -> None:
         _check_keys(layer, value, struct, path)
         if struct in (Manifest, HookTable):
             return
-        if struct is Model:  # another layer may name it
-            value = {"name": "openai:any"} | value
+        value = _FROM_ANOTHER_LAYER.get(struct, {}) | value
     try:
         msgspec.convert(value, kind)
     except msgspec.ValidationError as error:

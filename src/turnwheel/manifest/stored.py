@@ -9,13 +9,15 @@ from turnwheel.core.secrets import REDACTED
 from turnwheel.manifest.schema import Table
 from turnwheel.models.keys import is_secret_name
 
+_SERVERS = ("mcp", "members")
+
 
 def without_keys(table: Table) -> Table:
     copy: Table = json.loads(json.dumps(table, default=str))
     for model in _models(copy):
         model.update(_redacted(model))
-    if "mcp" in copy:
-        copy["mcp"] = {name: _redacted_server(server) for name, server in copy["mcp"].items()}
+    for kind in copy.keys() & _SERVERS:
+        copy[kind] = {name: _redacted_server(server) for name, server in copy[kind].items()}
     return copy
 
 
@@ -32,12 +34,14 @@ def recovered(table: Table, files: Sequence[Table]) -> Table:
             raise UsageError(
                 f"The model's `{missing}` held a key, which the session does not keep. Give it again by flag."
             )
-    for name, server in table.get("mcp", {}).items():
+    for kind, name, server in [(key, *pair) for key in _SERVERS for pair in table.get(key, {}).items()]:
         if REDACTED in str(server):
-            known = (file["mcp"][name] for file in files if name in file.get("mcp", {}))
-            table["mcp"][name] = next((each for each in known if _redacted_server(each) == server), None)
-            if table["mcp"][name] is None:
-                raise UsageError(f"`mcp.{name}` held a key, which the session does not keep. Give it again with --set.")
+            known = (file[kind][name] for file in files if name in file.get(kind, {}))
+            table[kind][name] = next((each for each in known if _redacted_server(each) == server), None)
+            if table[kind][name] is None:
+                raise UsageError(
+                    f"`{kind}.{name}` held a key, which the session does not keep. Give it again by --set."
+                )
     return table
 
 

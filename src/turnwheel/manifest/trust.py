@@ -1,18 +1,21 @@
 """Workspace trust: a cloned repository's own settings can narrow what an agent does, but not widen it."""
 
 import hashlib
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
 
 from turnwheel.core.errors import UsageError
+from turnwheel.core.files import read_settings_file
 from turnwheel.core.text import stable_id
 from turnwheel.extensions.hooks.settings import Hook
+from turnwheel.extensions.mcp.settings import McpServer
 from turnwheel.extensions.packs.pack import digest_of
 from turnwheel.extensions.permissions.settings import MODES, Permissions
 from turnwheel.manifest.home import home
-from turnwheel.manifest.schema import Layer, Table
+from turnwheel.manifest.schema import Layer, Table, read_layer
 from turnwheel.models.config import ENDPOINT_KEYS
 from turnwheel.workspace.folder import write_atomically
 
@@ -28,9 +31,14 @@ def powers(table: Table, weaker: Table) -> Iterator[str]:
     yield from (f"permissions.{key}" for key in ("allow", "network", "shell_network") if asked.get(key))
     yield from (f"hooks.{event}" for event, hooks in table.get("hooks", {}).items() if hooks)
     yield from (f"mcp.{name}" for name in table.get("mcp", {}))
-    yield from (f"packs.{key}" for key, value in table.get("packs", {}).items() if value)
-    if table.get("context", {}).get("summary_model", "").startswith("local:"):
-        yield "context.summary_model"
+    yield from (f"members.{name}" for name, each in table.get("members", {}).items() if each.keys() & {"agent", "url"})
+    for name in ("packs", "orchestrator", "telemetry"):
+        yield from (f"{name}.{key}" for key, value in table.get(name, {}).items() if value)
+    if "command" in table.get("done_check", {}):
+        yield "done_check.command"
+    for name, key in (("context", "summary_model"), ("code", "query_model")):
+        if table.get(name, {}).get(key, "").startswith("local:"):
+            yield f"{name}.{key}"
     if asked.get("sandbox") not in (None, "bubblewrap", granted.get("sandbox", "auto")) and (
         asked["sandbox"] != "required" or granted.get("sandbox") == "bubblewrap"
     ):
@@ -43,7 +51,7 @@ def powers(table: Table, weaker: Table) -> Iterator[str]:
         yield "permissions.ask"
     if "tools" in table and "tools" in weaker and set(table["tools"]) - set(weaker["tools"]):
         yield "tools"
-    for name in ("limits", "shell"):
+    for name in ("limits", "shell", "team"):
         yield from (
             f"{name}.{key}"
             for key, value in table.get(name, {}).items()
@@ -76,15 +84,26 @@ def _record(layer: Layer) -> Path:
 
 
 def _digest(layer: Layer) -> str:
-    """Of the settings, of the scripts that their hooks and harnesses run, and of the packs that they use."""
-    digest, root = hashlib.sha256(msgspec.json.encode(layer.table, order="sorted")), Path(layer.source).parent
-    commands = [each["command"] for listed in layer.table.get("hooks", {}).values() for each in listed]
-    names = (
-        each.get("name", "") for each in (layer.table.get("model", {}), *layer.table.get("alternates", {}).values())
-    )
-    for hook in map(Hook, [*commands, *(name.removeprefix("acp:") for name in names if name.startswith("acp:"))]):
-        for script in (file for file in hook.scripts(root) if file.is_relative_to(root)):
-            digest.update(hashlib.sha256(script.read_bytes()).digest())
-    for pack in layer.table.get("packs", {}).get("use", ()):
-        digest.update(digest_of(root / Path(pack).expanduser()).encode())
+    digest = hashlib.sha256()
+    for content in _contents(layer.table, Path(layer.source).parent, set()):
+        digest.update(hashlib.sha256(content).digest())
     return digest.hexdigest()
+
+
+def _contents(table: Table, root: Path, members_seen: set[str]) -> Iterator[bytes]:
+    """The settings, and what they would run: scripts in the workspace, packs, and all the same of their members."""
+    yield msgspec.json.encode(table, order="sorted")
+    names = (each.get("name", "") for each in (table.get("model", {}), *table.get("alternates", {}).values()))
+    programs: list[Hook | McpServer] = [
+        *(Hook(each["command"]) for listed in table.get("hooks", {}).values() for each in listed),
+        *(Hook(name.removeprefix("acp:")) for name in names if name.startswith("acp:")),
+        *(msgspec.convert(each, McpServer) for each in table.get("mcp", {}).values()),
+    ]
+    yield from (file.read_bytes() for each in programs for file in each.scripts(root) if file.is_relative_to(root))
+    yield from (digest_of(root / Path(pack).expanduser()).encode() for pack in table.get("packs", {}).get("use", ()))
+    if script := table.get("orchestrator", {}).get("script"):
+        yield read_settings_file(script).encode()
+    for path in (each["agent"] for each in table.get("members", {}).values() if "agent" in each):
+        if (real := os.path.realpath(path)) not in members_seen:
+            members_seen.add(real)
+            yield from _contents(read_layer(Path(path)).table, root, members_seen)

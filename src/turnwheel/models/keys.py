@@ -16,6 +16,13 @@ from turnwheel.models.presets import Preset
 
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 _SECRET_NAME = re.compile(r"auth|key|token|secret|cookie|pass|sig|credential", re.IGNORECASE)
+_replacements: dict[str, str] = {}
+
+
+def replace_key(old: str, new: str) -> None:
+    """From now on this process sends `new` for `old`. A source that is changed to a third key is believed again."""
+    for stored in [stored for stored, sent in _replacements.items() if sent == old] or [old]:
+        _replacements[stored] = new
 
 
 def is_secret_name(name: str) -> bool:
@@ -68,7 +75,7 @@ class Credentials:
             raise _missing(f"There is no key for {self._model.name}. Set {self.source}, or choose another model.")
         if not re.fullmatch(r"[ -~]+", key.strip()):
             raise _missing(f"The key in {self.source} holds a line break or another odd character. Copy it again.")
-        return key.strip()
+        return _replacements.get(key.strip(), key.strip())
 
     def headers(self) -> dict[str, str]:
         return {name.lower(): _expand(name, value) for name, value in self._model.headers.items()}

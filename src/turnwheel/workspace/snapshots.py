@@ -164,6 +164,15 @@ class Snapshots:
         except (OSError, ToolError) as error:
             raise SnapshotError(getattr(error, "strerror", None) or str(error).rstrip(".")) from error
 
+    def keep_only(self, kept: Collection[str], older_than: float) -> None:
+        """Remove what these trees and notes do not need. What is newer may belong to a snapshot being taken."""
+        if (self._git_dir / "HEAD").exists():
+            rows = self._git(
+                "cat-file", "--batch-check", given="".join(f"{_checked(each)}\n" for each in kept).encode()
+            )
+            present = [row[:40] for row in rows.decode().splitlines() if not row.endswith("missing")]
+            self._git("prune", f"--expire=@{older_than:.0f} +0000", *present, index=self._git_dir / "index")
+
     def discard(self) -> None:
         shutil.rmtree(self._git_dir, ignore_errors=True)
 

@@ -2,7 +2,7 @@
 
 import click
 
-from turnwheel.cli.commands.options import session_argument, wait
+from turnwheel.cli.commands.options import FILE, session_argument, wait
 
 
 @click.command()
@@ -46,7 +46,48 @@ def memory(forget: tuple[str, ...], *, clear_instructions: bool) -> int:
     return wait(stored.memory(forget, clear_instructions=clear_instructions))
 
 
+@click.group()
+def orchestrator() -> None:
+    """List, add and restore this project's orchestrator scripts."""
+
+
+@orchestrator.command("list")
+def list_versions() -> int:
+    """List the versions. New turns use the one with a star."""
+    from turnwheel.cli import orchestrators
+
+    return wait(orchestrators.list_versions())
+
+
+@orchestrator.command("show")
+@click.argument("version", type=int)
+def show_version(version: int) -> int:
+    """Print a version's script."""
+    from turnwheel.cli import orchestrators
+
+    return wait(orchestrators.show_version(version))
+
+
+@orchestrator.command("add")
+@click.argument("file", type=FILE)
+def add_version(file: str) -> int:
+    """Add a script as a new version, and use it."""
+    from turnwheel.cli import orchestrators
+
+    return wait(orchestrators.add(file))
+
+
+@orchestrator.command("restore")
+@click.argument("version", type=int)
+def restore_version(version: int) -> int:
+    """Use an earlier version again. 0 is the built-in one."""
+    from turnwheel.cli import orchestrators
+
+    return wait(orchestrators.restore(version))
+
+
 ALL = (
+    orchestrator,
     trust,
     approvals,
     lease,

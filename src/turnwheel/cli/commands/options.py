@@ -1,6 +1,6 @@
 """What several commands share."""
 
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, TypeVar
 
 import click
@@ -19,10 +19,12 @@ _SETTINGS = (
     click.option("--deny", multiple=True, metavar="RULE", help="Refuse matching calls. Repeatable."),
     click.option("--max-steps", type=click.IntRange(1), metavar="N", help="Model requests allowed in the turn."),
     click.option("--max-budget-usd", type=float, metavar="USD", help="Dollars allowed in the turn."),
-    click.option("--json-schema", type=FILE, help="The answer must be JSON that fits this schema."),
     click.option("--agent", type=FILE, help="A manifest, above the workspace's own."),
     click.option("--set", "sets", multiple=True, metavar="KEY=VALUE", help="Any manifest key, with a TOML value."),
     click.option("--trust", is_flag=True, help="Trust the workspace's own settings for this run."),
+)
+_FORMATS = (
+    click.option("--json-schema", type=FILE, help="The answer must be JSON that fits this schema."),
     click.option("--output-format", type=click.Choice(["text", "json", "stream-json"]), default="text"),
     click.option(
         "--input-format",
@@ -34,10 +36,18 @@ _SETTINGS = (
 session_argument = click.argument("session_id", metavar="ID")
 
 
-def with_settings(command: F) -> F:
-    for option in reversed(_SETTINGS):
+def _with(options: Sequence[Callable[[F], F]], command: F) -> F:
+    for option in reversed(options):
         command = option(command)
     return command
+
+
+def with_agent_settings(command: F) -> F:
+    return _with(_SETTINGS, command)
+
+
+def with_settings(command: F) -> F:
+    return _with((*_SETTINGS, *_FORMATS), command)
 
 
 def wait(work: Coroutine[Any, Any, int | None]) -> int:

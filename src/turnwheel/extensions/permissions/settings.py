@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import Literal, NamedTuple, get_args
 
+from msgspec.structs import replace
+
 from turnwheel.core.errors import UsageError
 from turnwheel.core.settings import Settings
 from turnwheel.tools.function import parse_effects
@@ -67,6 +69,20 @@ class Permissions(Settings, frozen=True):
     def patterns(self, kind: Literal["allow", "ask", "deny"], *tools: str) -> list[str]:
         rules = map(Rule.parse, getattr(self, kind))
         return [rule.pattern for rule in rules if rule.pattern and rule.tool != EFFECT and rule.names(*tools)]
+
+    def within(self, parent: "Permissions") -> "Permissions":
+        """For a child. Its parent's gate sees its calls too, but a sandbox and a search go by its own settings."""
+        leaves_it_open = self.sandbox in ("auto", "off")
+        return replace(
+            self,
+            mode=min(self.mode, parent.mode, key=MODES.index),
+            ask=[*dict.fromkeys((*parent.ask, *self.ask))],
+            deny=[*dict.fromkeys((*parent.deny, *self.deny))],
+            read_only=[*dict.fromkeys((*parent.read_only, *self.read_only))],
+            shell_network=self.shell_network and (parent.shell_network or not parent.confines),
+            sandbox=parent.sandbox if leaves_it_open and parent.sandbox != "off" else self.sandbox,
+            fence=self.fence or parent.fence,
+        )
 
     @property
     def confines(self) -> bool:

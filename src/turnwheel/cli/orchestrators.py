@@ -1,0 +1,61 @@
+"""`turnwheel orchestrator`: the versions of this project's script."""
+
+import contextlib
+import time
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+from turnwheel.cli.terminal import exactly, show
+from turnwheel.core.errors import UsageError
+from turnwheel.core.files import read_settings_file
+from turnwheel.extensions.orchestrator.versions import Version, Versions
+from turnwheel.manifest.home import store_path
+from turnwheel.stores import open_store
+from turnwheel.tools.interpreter import require_interpreter
+
+
+@contextlib.asynccontextmanager
+async def _versions() -> AsyncIterator[Versions]:
+    store = open_store(store_path())
+    try:
+        yield Versions(store, Path.cwd().resolve())
+    finally:
+        await store.close()
+
+
+async def list_versions() -> None:
+    async with _versions() as versions:
+        known, active = await versions.read()
+    for version in known:
+        show(f"{'*' if version == active else ' '} {version.number:<3} {_described(version)}")
+
+
+def _described(version: Version) -> str:
+    if not version.number:
+        return "built in"
+    added = time.strftime("%Y-%m-%d %H:%M", time.localtime(version.added_at))
+    health = "; retired" if version.retired else f"; failures in a row: {version.failures}" * bool(version.failures)
+    return f"added {added} by the {version.added_by}{health}"
+
+
+async def show_version(number: int) -> None:
+    async with _versions() as versions:
+        source = (await versions.get(number)).source
+    show(exactly(source.rstrip()) or "def decide(turn, state):\n    return None")
+
+
+async def add(path: str) -> None:
+    require_interpreter("An orchestrator")
+    source = read_settings_file(path)
+    async with _versions() as versions:
+        try:
+            version = await versions.add(source, "user")
+        except UsageError as error:
+            raise UsageError(f"{path}: {error}") from error
+    show(f"Version {version.number} applies from the next turn in this folder.")
+
+
+async def restore(number: int) -> None:
+    async with _versions() as versions:
+        await versions.restore(number)
+    show(f"Version {number} applies from the next turn in this folder.")

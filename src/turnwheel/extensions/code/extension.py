@@ -1,0 +1,166 @@
+"""`run_code`, `llm_query`, the user's variables, and scripts that stand in a reply's text."""
+
+import re
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any
+
+import msgspec
+
+from turnwheel.core import events as e
+from turnwheel.core.calls import ToolContext
+from turnwheel.core.context import TurnContext
+from turnwheel.core.ending import Ending
+from turnwheel.core.errors import ToolError
+from turnwheel.core.extension import Extension
+from turnwheel.core.model import ModelError, Reply, Request
+from turnwheel.core.parts import Text, ToolCall
+from turnwheel.core.text import FENCE_INSTRUCTIONS, fenced, shorten
+from turnwheel.core.tool import Effect, Output, Tool
+from turnwheel.extensions.code import prompt
+from turnwheel.extensions.code.blocks import Block, read_reply
+from turnwheel.extensions.code.functions import Live
+from turnwheel.extensions.code.memory import Variables
+from turnwheel.extensions.code.script import RUN_CODE, VARIABLES, Script
+from turnwheel.extensions.code.settings import Code
+from turnwheel.tools.function import FunctionTool
+from turnwheel.tools.interpreter import AbortError, require_interpreter
+
+MAX_CODE_CHARS = 2**20
+_QUERIES = ("llm_query", "rlm_query")
+_NO_TOOL_CALLS = re.compile(
+    r"(not|n't) support\w* (tool|function)|(tool|function)\w*( \w+){0,3} (not supported|unsupported)"
+    r"|support tool use|--jinja|enable-auto-tool-choice",
+    re.IGNORECASE,
+)
+
+
+class _RunCode(FunctionTool[..., Any]):
+    @property
+    def read_only(self) -> bool:
+        """It does nothing itself, but its calls may, so it never runs beside another call."""
+        return False
+
+
+class CodeMode(Extension):
+    def __init__(self, settings: Code) -> None:
+        require_interpreter("Code mode")
+        self._settings = settings
+        self._variables = Variables(settings)
+        query = FunctionTool(self.llm_query, effects=[Effect.COMPUTE], replay_safe=True)
+        query.listed = False
+        self._tools: list[Tool] = [_RunCode(self.run_code, effects=[Effect.COMPUTE], replay_safe=True), query]
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self._variables.close()
+
+    def tools(self, turn: TurnContext) -> Iterable[Tool]:
+        if self._settings.mode == "blocks":
+            rejected = turn.records("no_tool_calls")
+            turn.sends_tools = self._settings.tool_calls and not (rejected and turn.model.name in rejected)
+        return self._tools
+
+    def instructions(self, turn: TurnContext) -> str:
+        tools = [tool for name, tool in sorted(turn.tools.items()) if tool.listed or name in _QUERIES]
+        offered = (tool for tool in tools if tool.name != RUN_CODE)
+        return prompt.instructions(self._settings, offered, described_elsewhere=turn.sends_tools)
+
+    # The tools
+
+    async def run_code(self, context: ToolContext, code: str) -> Output:
+        """Run Python in which your other tools are functions. Returns what it prints. Variables last."""
+        turn, script = context.turn, Script.of(context.turn.state, context.call_id)
+        if context.is_nested or script is None:
+            raise ToolError("Only the model can start a script.")
+        if len(code) > MAX_CODE_CHARS:
+            raise ToolError(f"A script may have {MAX_CODE_CHARS:,} characters.")
+        functions = Live(context, script, self._settings)
+        try:
+            ran = await self._variables.run(turn, script, functions)
+        except AbortError as error:
+            advice = "The script was stopped. Its calls stand, but the variables are as they were before it."
+            return Output(_lines(functions.printed, str(error)), is_error=True, advice=advice)
+        if functions.final is None:
+            last = ran.traceback or ("" if ran.value is None else repr(ran.value))
+            return Output(_lines(functions.printed, last), is_error=bool(ran.traceback))
+        await turn.append(e.Concluded(functions.final))
+        return Output(_lines(functions.printed, f"FINAL: {shorten(functions.final, 2000)}"))
+
+    async def llm_query(self, call: ToolContext, prompt: str, context: Any = None) -> str:
+        """Ask a model one question, about `context` if it is given. That model has no tools, and sees nothing else."""
+        if not prompt.strip():
+            raise ToolError("The prompt is empty.")
+        if context is None:
+            return await call.ask_model(prompt, model=self._settings.query_model)
+        text = context if isinstance(context, str) else msgspec.json.encode(context).decode()
+        fence = call.turn.agent.fence_tools
+        return await call.ask_model(
+            f"{fenced(text, 'context' if fence else None)}\n\n{prompt}",
+            instructions=FENCE_INSTRUCTIONS * fence,
+            model=self._settings.query_model,
+        )
+
+    # The user's variables
+
+    async def before_model(self, turn: TurnContext) -> None:
+        given = {name: blob for message in turn.progress.unanswered for name, blob in message.variables.items()}
+        known = turn.records(VARIABLES)
+        records = [
+            e.Record(VARIABLES, name, {"blob": blob, "turn": turn.id}, rewinds=True)
+            for name, blob in given.items()
+            if known.get(name) != {"blob": blob, "turn": turn.id}
+        ]
+        if records:
+            listing = [f"- {each.key}: {await _described(turn, each.value['blob'])}" for each in records]
+            text = "\n".join(["These variables are set for your scripts:", *listing])
+            await turn.append(e.Message("user", [Text(text)], source=self.name), *records)
+
+    # Blocks
+
+    async def around_model(
+        self, turn: TurnContext, request: Request, proceed: Callable[[Request], Awaitable[Reply]]
+    ) -> Reply:
+        if self._settings.mode != "blocks" or request.purpose != "step":
+            return await proceed(request)
+        try:
+            reply = await proceed(request)
+        except ModelError as error:
+            if not (request.tools and _NO_TOOL_CALLS.search(str(error))):
+                raise
+            await turn.record("no_tool_calls", turn.model.name, True)
+            await turn.configure(f"{turn.model.name} has no tool calling")
+            reply = await proceed(turn.request(text_only=request.text_only))
+        if request.text_only:
+            return reply
+        blocks, final = read_reply(reply.text)
+        calls = [
+            ToolCall(
+                RUN_CODE,
+                msgspec.json.encode({"code": turn.log.secrets.clean(Text(block.code)).text}).decode(),
+                cut=not block.closed and reply.stop == "length",
+                in_text=True,
+            )
+            for block in (*blocks, *([Block(final.code)] if final else []))
+        ]
+        if calls and reply.stop == "length" and isinstance(last := reply.parts[-1], ToolCall):
+            reply.parts[-1] = msgspec.structs.replace(last, cut=True)
+        return msgspec.structs.replace(reply, parts=[*reply.parts, *calls])
+
+    async def around_turn(self, turn: TurnContext, proceed: Callable[[], Awaitable[Ending]]) -> Ending:
+        ending = await proceed()
+        if ending.outcome == "max_steps" and self._settings.mode == "blocks" and turn.progress.answer:
+            _, final = read_reply(turn.progress.answer.text)  # no script runs after the last step
+            if final and not final.is_variable:
+                await turn.append(e.Concluded(final.text))
+        return ending
+
+
+def _lines(printed: list[str], last: str) -> str:
+    text = "".join(printed)
+    return f"{text.removesuffix(chr(10))}\n{last}" if text and last else text or last
+
+
+async def _described(turn: TurnContext, blob: str) -> str:
+    value = msgspec.json.decode(await turn.log.store.get_blob(turn.session_id, blob) or b"null")
+    if isinstance(value, str):
+        return f"str, {len(value):,} characters in {value.count(chr(10)) + 1:,} lines"
+    return f"{type(value).__name__}, {len(value):,} items" if isinstance(value, list | dict) else type(value).__name__

@@ -1,0 +1,53 @@
+"""A script, with all that its run depends on. Everything in it comes from the log."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+from turnwheel.core.events import ToolFinished
+from turnwheel.core.history import Item
+from turnwheel.core.state import CallState, State
+
+RUN_CODE = "run_code"
+SCRIPTS = "scripts"
+"""The topic whose key `latest` has the last script that the variables come from, and the one before it."""
+VARIABLES = "variables"
+
+
+@dataclass(frozen=True, slots=True)
+class Script:
+    id: str
+    code: str
+    began_at: float
+    goal: str
+    messages: list[Item]
+    inputs: dict[str, str]
+    """The blobs of the user's variables."""
+    calls: dict[str, CallState]
+    """Those that the log has."""
+
+    @classmethod
+    def of(cls, state: State, call_id: str) -> Self | None:
+        """A script of the latest step."""
+        turn = state.turn
+        if not (turn and turn.step and (call := turn.step.calls.get(call_id)) and call.started):
+            return None
+        code, calls = str(call.started.arguments.get("code", "")), turn.step.calls
+        first_result = min((each.index for each in calls.values() if each.index is not None), default=None)
+        return cls(
+            call_id,
+            code,
+            turn.step.reply.at,
+            turn.goal,
+            state.history.items[:first_result] if "context" in code else [],
+            {name: given["blob"] for name, given in state.records.get(VARIABLES, {}).items()},
+            {name: each for name, each in calls.items() if each.parent_id == call_id},
+        )
+
+    @property
+    def context(self) -> list[dict[str, Any]]:
+        return [
+            {"role": "tool", "name": item.name, "content": item.output}
+            if isinstance(item, ToolFinished)
+            else {"role": item.role, "content": item.text}
+            for item in self.messages
+        ]

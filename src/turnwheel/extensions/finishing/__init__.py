@@ -1,0 +1,1 @@
+"""What may send the model back to work once it has stopped."""

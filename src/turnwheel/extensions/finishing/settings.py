@@ -1,0 +1,27 @@
+"""`[keep_working]` and `[done_check]`."""
+
+from turnwheel.core.errors import UsageError
+from turnwheel.core.settings import Settings
+
+
+class KeepWorking(Settings, frozen=True):
+    message: str
+    limit: int = 1
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.message, str) and self.message.strip()):
+            raise UsageError("`message` is empty. Write what the model is to be told when it stops.")
+        self.require_positive("limit", zero=True, whole=True)
+
+
+class DoneCheck(Settings, frozen=True):
+    command: str
+    limit: int = 3
+    """How many times a failure is sent back."""
+    timeout: float = 600
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.command, str) and self.command.strip()):
+            raise UsageError("`command` is empty. Write a shell command that exits with 0 once the work is done.")
+        self.require_positive("limit", zero=True, whole=True)
+        self.require_positive("timeout")

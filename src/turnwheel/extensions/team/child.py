@@ -1,0 +1,141 @@
+"""A child that runs here: a session of its own, under its parent's guards."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
+
+from turnwheel.core import events as e
+from turnwheel.core.context import TurnContext
+from turnwheel.core.definition import Definition
+from turnwheel.core.ending import Ending, EndTurn
+from turnwheel.core.errors import SessionBusyError
+from turnwheel.core.extension import Amend, Ask, Call, Deny, Extension, Seams, Verdict
+from turnwheel.core.gate import strictest, validated
+from turnwheel.core.inbox import Decision, Input
+from turnwheel.core.log import Cursor
+from turnwheel.core.runner import Runner
+from turnwheel.core.store import SessionInfo
+from turnwheel.core.tool import READING_EFFECTS, Tool
+from turnwheel.core.turn import Turn
+from turnwheel.core.variables import encode_variables, keep_variables
+from turnwheel.extensions.team.job import Job, Worker, first_of
+from turnwheel.tools.function import tool
+
+_INSTRUCTIONS = (
+    "Another agent has handed you this task, and gets only your last reply, so make that complete by itself. "
+    "If you cannot do the task, call no_answer and say why. Do not guess."
+)
+
+
+class LocalWorker(Worker):
+    def __init__(self, agent: Definition | None, deadline: Extension, description: str = "") -> None:
+        """With no `agent`, it is a copy of whichever agent hands it the job."""
+        self.description = description
+        self._agent = agent
+        self._deadline = deadline
+        self._resources = contextlib.AsyncExitStack()
+
+    async def __aenter__(self) -> Self:
+        async with contextlib.AsyncExitStack() as resources:
+            if self._agent:
+                resources.push_async_callback(self._agent.models.aclose)
+                for extension in self._agent.seams.all:
+                    await resources.enter_async_context(extension)
+            self._resources = resources.pop_all()
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self._resources.aclose()
+
+    async def work(self, job: Job) -> e.Result:
+        parent, store = job.turn, job.turn.log.store
+        assert parent.runner
+        info = await store.info(parent.session_id)
+        owner, workspace = (info.owner, info.workspace) if info else (None, None)
+        await store.create(SessionInfo.new(job.id, owner=owner, workspace=workspace, parent=parent.session_id))
+        runner = parent.runner.for_child(self._definition(job), job.id, parent)
+        if (start := await self._start(job, runner)) is None:
+            return e.Result("suspended")
+        job.stopping.add_done_callback(lambda ending: runner.turn.stop(ending.result()) if runner.turn else None)
+        turn = Turn(runner, job.stopping.get_loop(), start, None)
+        async for event in turn:
+            if isinstance(event, e.Answer):
+                await job.settle(event.question_id, event)
+            if isinstance(event, e.BaseEntry):
+                job.show(event)
+        if runner.task:
+            await first_of(runner.task)  # which lets go of the session
+        return await turn
+
+    def _definition(self, job: Job) -> Definition:
+        parent = job.turn.agent
+        agent = self._agent or dataclasses.replace(parent, load_output=None)
+        own = [each for each in agent.seams.all if self._agent or each.for_children]
+        guards = [each for each in parent.seams.all if each not in own]
+        seams = [self._deadline, Supervision(guards, read_only=job.child.started.read_only), *own]
+        return dataclasses.replace(agent, seams=Seams(seams), on_question=job.ask)
+
+    async def _start(self, job: Job, runner: Runner) -> tuple[Cursor, str] | None:
+        log, parent = runner.log, job.turn
+        while not job.stopping.done():
+            await log.refresh()
+            try:
+                if log.state.turn:
+                    return await runner.resume(parent.deps, redefine=False)
+                if self._agent is None and parent.state.model:
+                    await runner.post(Decision(e.ModelSwitched("user", parent.state.model)))
+                variables = await keep_variables(log, encode_variables(job.variables))
+                return await runner.send(
+                    Input(job.child.started.task, "next", id="task", variables=variables), parent.deps
+                )
+            except SessionBusyError:  # the store has yet to learn that the process which ran it is gone
+                await first_of(log.changed(), job.stopping)
+        return None
+
+
+@tool(effects=[], replay_safe=True, trusted=True)
+async def no_answer(reason: str) -> str:
+    """End your work with no answer, because the task cannot be done. Say why."""
+    return "The agent that handed you the task is told so."
+
+
+class Supervision(Extension):
+    """Shows a child's calls to the extensions that only its parent has, so that it can do no more than they allow."""
+
+    for_children = False
+
+    def __init__(self, guards: Sequence[Extension], *, read_only: bool) -> None:
+        self._guards = Seams(guards)
+        self._read_only = read_only
+
+    def tools(self, turn: TurnContext) -> Iterable[Tool]:
+        return [no_answer]
+
+    def instructions(self, turn: TurnContext) -> str:
+        return _INSTRUCTIONS + " You may read, but change nothing." * self._read_only
+
+    async def rewrite_call(self, turn: TurnContext, call: Call) -> dict[str, Any] | None:
+        given = call.arguments
+        for guard in self._guards.rewrite_call:
+            if (arguments := await guard.rewrite_call(turn, call)) is not None:
+                call = validated(turn, call.id, call.tool, arguments, call.parent_id)
+        return None if call.arguments is given else call.arguments
+
+    async def check_call(self, turn: TurnContext, call: Call) -> Verdict | None:
+        if self._read_only and (call.effects is None or not call.effects <= READING_EFFECTS):
+            return Deny(f"This agent may only read, and {call.name} may write")
+        verdict = strictest([await guard.check_call(turn, call) for guard in self._guards.check_call])
+        if isinstance(verdict, Ask) and not any(
+            each.covers(call.name) for each in turn.ancestors[-1].state.leases.values()
+        ):
+            return Ask(verdict.prompt)  # which nothing of the child's own can lift
+        return verdict
+
+    async def after_call(self, turn: TurnContext, call: Call, result: e.ToolFinished) -> Amend | None:
+        if call.tool is no_answer:
+            turn.report["text"] = ""
+            raise EndTurn(Ending.because("no_answer", "no_answer", call.arguments["reason"]))
+        amends = [amend for guard in self._guards.after_call if (amend := await guard.after_call(turn, call, result))]
+        advice = "\n".join(amend.advice for amend in amends)
+        return Amend(advice, any(amend.is_error for amend in amends)) if amends else None
