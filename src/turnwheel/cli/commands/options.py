@@ -33,7 +33,16 @@ _FORMATS = (
         help="With stream-json, standard input takes steer and cancel lines.",
     ),
 )
-session_argument = click.argument("session_id", metavar="ID")
+
+
+def session_ids(_context: click.Context, _parameter: click.Parameter, typed: str) -> list[Any]:
+    """For a shell's completion."""
+    from turnwheel.cli.completing import sessions_starting_with
+
+    return sessions_starting_with(typed)
+
+
+session_argument = click.argument("session_id", metavar="ID", shell_complete=session_ids)
 
 
 def _with(options: Sequence[Callable[[F], F]], command: F) -> F:

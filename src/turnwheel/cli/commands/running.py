@@ -4,15 +4,17 @@ from typing import Any
 
 import click
 
-from turnwheel.cli.commands.options import FILE, session_argument, wait, with_settings
+from turnwheel.cli.commands.options import FILE, session_argument, session_ids, wait, with_settings
 
 
 @click.command()
 @click.argument("prompt", required=False)
 @click.option("-p", "--prompt", "prompt_flag", hidden=True)
 @click.option("--session-id", metavar="ID", help="Open this session, or create it.")
-@click.option("-r", "--resume", metavar="ID", help="Add the turn to this session, which must exist.")
-@click.option("-c", "--continue", "latest", is_flag=True, help="Add the turn to this workspace's latest session.")
+@click.option(
+    "-r", "--resume", metavar="ID", shell_complete=session_ids, help="Go on in this session, which must exist."
+)
+@click.option("-c", "--continue", "latest", is_flag=True, help="Go on in this workspace's latest session.")
 @click.option("--fork-session", is_flag=True, help="Work in a copy of that session, and leave it as it is.")
 @click.option("--image", "images", multiple=True, type=FILE, help="Attach an image. Repeatable.")
 @click.option("--var", "variables", multiple=True, metavar="NAME=@FILE", help="A variable for scripts. Repeatable.")
