@@ -80,6 +80,7 @@ async def served(agent, **options):
     listener = bind("127.0.0.1", 0)
     server = Server(agent, **{"tokens": TOKENS, "admins": ["admin"]} | options)
     async with listening(server, listener), Client(f"http://127.0.0.1:{listener.getsockname()[1]}") as client:
+        client.server = server
         yield client
 
 

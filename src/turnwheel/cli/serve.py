@@ -61,6 +61,7 @@ def _server(options: Options, flags: Flags, tokens: dict[str, str]) -> "serve.Se
         setup.table,
         setup.workspace,
         store=open_store(options.store or store_path()),
+        name=setup.table.get("name") or (setup.agent_file.stem if setup.agent_file else setup.workspace.name),
         output=setup.schema,
         control_files=filter(None, [setup.agent_file]),
     )
@@ -69,8 +70,6 @@ def _server(options: Options, flags: Flags, tokens: dict[str, str]) -> "serve.Se
         agent,
         tokens=tokens,
         admins={*options.admins, *(tokens.keys() & {ADMIN})},
-        name=setup.table.get("name") or (setup.agent_file.stem if setup.agent_file else setup.workspace.name),
-        version=setup.table.get("version") or "0",
         limits=limits,
         hosts=[options.host, *options.hosts],
         origins=options.origins,

@@ -14,6 +14,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from turnwheel.agent import Agent
 from turnwheel.core.errors import TurnwheelError, UsageError
+from turnwheel.extensions.telemetry.settings import CHANNEL
 from turnwheel.serve.api import routes as api
 from turnwheel.serve.callers import Authenticate, Caller, known_tokens
 from turnwheel.serve.dispatch import Dispatcher
@@ -39,8 +40,6 @@ class Server:
         tokens: Mapping[str, str] | Authenticate,
         admins: Collection[str] = (),
         deps: Callable[[str], Any] | None = None,
-        name: str = "agent",
-        version: str = "0",
         limits: ServerLimits | None = None,
         hosts: Collection[str] = (),
         origins: Collection[str] = (),
@@ -48,7 +47,7 @@ class Server:
     ) -> None:
         limits, sites = limits or ServerLimits(), Sites(hosts, origins)
         authenticate = _authenticator(agent, tokens, admins)
-        self._service = Service(agent, name=name, version=version, limits=limits, deps=deps, dispatcher=dispatcher)
+        self._service = Service(agent, limits=limits, deps=deps, dispatcher=dispatcher)
         self._started = False
         self._public, private = api.routes(self._service)
         handlers: dict[Any, Any] = {TurnwheelError: _refused, HTTPException: _no_such_route}
@@ -63,6 +62,7 @@ class Server:
     @contextlib.asynccontextmanager
     async def lifespan(self, app: object = None) -> AsyncIterator[None]:
         """Open the agent and resume its unfinished turns; at the end, suspend those that are running."""
+        CHANNEL.set("http")
         async with self._service.running():
             self._started = True
             yield
@@ -77,6 +77,7 @@ class Server:
         elif scope["type"] == "websocket":
             await send({"type": "websocket.close"})
         elif self._started:
+            CHANNEL.set("http")
             await self._guarded(scope, receive, send)
         else:
             message = (

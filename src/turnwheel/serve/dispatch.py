@@ -108,16 +108,16 @@ class InProcess:
         if retry:
             self._require_room(session)
             await session.resume()
-        else:
-            await self._go_on(session)
-        self._attend(session, look_again=True)
+        self._attend(session, look_again=not (retry or await self._go_on(session)))
 
     def _require_room(self, session: Session) -> None:
         if session.id not in self._attended and len(self._attended) + self._starting >= self._max_running:
             raise TooManyError(f"The server is running {self._max_running:,} turns, its limit. Try again shortly.")
 
     async def _go_on(self, session: Session) -> bool:
-        """False if another process has the session, or has died with it so lately that the store cannot tell yet."""
+        """False if a process has the session, or has died with it so lately that the store cannot tell yet."""
+        if await session.between_turns(_is_here):
+            return False
         if not self._closing and await session.between_turns(has_work):
             try:
                 await session.resume()
@@ -140,7 +140,7 @@ class InProcess:
             is_free = True
             while session.id in self._look_again:
                 self._look_again.remove(session.id)
-                is_free = session.state == "suspended" or await self._go_on(session)
+                is_free = await self._go_on(session)
                 await session.between_turns(_until_at_rest)
             self._set_alarm(session, _seconds_to_answer(session) if is_free else _BUSY_SECONDS)
         except SessionNotFoundError:
@@ -169,9 +169,10 @@ async def _until_at_rest(runner: Control) -> None:
         await asyncio.wait([runner.task])
 
 
-async def _suspend_if_here(session: Session) -> None:
-    async def suspend(control: Control) -> None:
-        if control.log.owned:
-            await control.stop("suspended", "shutdown")
+async def _is_here(control: Control) -> bool:
+    return control.log.owned
 
-    await session.between_turns(suspend)
+
+async def _suspend_if_here(session: Session) -> None:
+    if await session.between_turns(_is_here):
+        await session.suspend("shutdown")

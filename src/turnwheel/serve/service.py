@@ -50,17 +50,16 @@ class Service:
         self,
         agent: Agent,
         *,
-        name: str,
-        version: str,
         limits: ServerLimits,
         deps: Callable[[str], Any] | None = None,
         dispatcher: Dispatcher | None = None,
     ) -> None:
-        self.agent, self.name, self.version, self.limits = agent, name, version, limits
+        self.agent, self.limits = agent, limits
+        self.name, self.version = agent.name or "agent", agent.version or "0"
         self.dispatcher = dispatcher or InProcess(limits.running)
         self.is_open = False
         self._deps = deps
-        self._prefix = name.replace("%", "%25").replace("/", "%2F") + "/"
+        self._prefix = self.name.replace("%", "%25").replace("/", "%2F") + "/"
         self._workspace = str(agent.definition.workspace.root) if agent.definition.workspace else None
         self._stored: Counter[str] = Counter()
         self._counted_at = 0.0
@@ -89,7 +88,7 @@ class Service:
         await self.dispatcher.close()
         subscriptions = [each for group in self._subscriptions.values() for each in group]
         for subscription in subscriptions:
-            subscription.end()
+            await subscription.end()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_LAST_EVENTS_SECONDS):
                 for subscription in subscriptions:

@@ -13,6 +13,7 @@ from turnwheel.core.session import Session
 from turnwheel.serve.dispatch import has_work
 
 _DELTAS_TO_REPLAY = 4096
+_REST_POLL_SECONDS = 1.0
 
 
 class Subscription:
@@ -38,9 +39,14 @@ class Subscription:
 
         await self.session.between_turns(start)
 
-    def end(self) -> None:
+    async def end(self) -> None:
         """Let the iteration finish once it has caught up."""
+
+        async def wake(control: Control) -> None:
+            control.log.feed.wake()
+
         self._ending = True
+        await self.session.between_turns(wake)
 
     def close(self) -> None:
         if not self.closed.is_set():
@@ -68,8 +74,20 @@ class Subscription:
             events, self._cursor = await log.read_from(self._cursor)
             if events or is_last:
                 return events
-            if self._cursor == log.cursor:
-                await log.changed()
+            if self._cursor == log.cursor and not self._ending:
+                await (_changed_at_rest(log) if self._follow and _is_at_rest(log) else log.changed())
+
+
+def _is_at_rest(log: Log) -> bool:
+    return not (log.owned or log.store.relay or log.state.activity == "running")
+
+
+async def _changed_at_rest(log: Log) -> None:
+    """What this process adds is heard at once. A thousand idle streams cannot often ask what others have added."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(_REST_POLL_SECONDS):
+            await log.feed.changed()
+    await log.refresh()
 
 
 def _deltas_since_last_entry(log: Log) -> list[Event]:

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from turnwheel.cli.commands.options import wait, with_settings
+from turnwheel.cli.commands.options import wait, with_agent_settings
 
 
 @click.command()
@@ -17,7 +17,7 @@ from turnwheel.cli.commands.options import wait, with_settings
 @click.option("--limit", "limits", multiple=True, metavar="NAME=N", help="A limit of the server, such as queue=4.")
 @click.option("--temporal", metavar="ADDRESS", help="Hand turns to `turnwheel worker`, through Temporal.")
 @click.option("--task-queue", metavar="NAME", help="With --temporal: the queue that the workers take from.")
-@with_settings
+@with_agent_settings
 def serve(**given: Any) -> int:
     """Serve this folder's agent over HTTP and A2A, with a page at /.
 
