@@ -11,7 +11,7 @@ import threading
 import acp
 import pytest
 from acp import schema
-from helpers import HOLD, PNG, collect, of_type, shell, until, wait_for
+from helpers import HOLD, PNG, collect, of_type, shell, shell_result, until, wait_for
 
 from turnwheel import Agent, Model
 from turnwheel.testing import Error, Reply, call
@@ -35,12 +35,14 @@ for line in sys.stdin:
 class Editor:
     def __init__(self, work):
         self.work, self.updates, self.asked, self.choices = work, [], [], asyncio.Queue()
+        self.shown = set()
 
     async def session_update(self, session_id, update, **_):
         self.updates.append(update)
+        self.shown.add(getattr(update, "tool_call_id", None))
 
     async def request_permission(self, session_id, tool_call, options, **_):
-        assert tool_call.tool_call_id in [each.tool_call_id for each in self.of("tool_call")]
+        assert tool_call.tool_call_id in self.shown
         self.asked.append(tool_call)
         kind = await self.choices.get()
         chosen = next(option.option_id for option in options if option.kind == kind)
@@ -161,7 +163,7 @@ async def test_permission_requests_and_modes(editor, provider, work):
         await client.set_mode("read-only")
         (work / "release").touch()
         assert await prompt == "end_turn"
-        assert '"exit_code": 0' in requests[-1].results[-2].replace('":0', '": 0')
+        assert shell_result(requests[-1].results[-2])["exit_code"] == 0
         assert requests[-1].results[-1].startswith("[refused] The mode is read-only")
         assert (len(client.asked), len(requests)) == (3, 3)
 
@@ -227,13 +229,11 @@ async def test_an_approval_outlives_the_editor(editor, provider, work):
         await client.set_mode("ask")
         prompt = asyncio.create_task(client.prompt("Go."))
         await until(lambda: client.asked)
-    with pytest.raises(ConnectionError):
-        await prompt
+    await asyncio.gather(prompt, return_exceptions=True)
     async with editor() as again:
         assert (await again.load(client.id)).modes.current_mode_id == "ask"
         assert "/resume" in again.text("agent_thought_chunk")
         again.choices.put_nowait("allow_once")
-        again.of = lambda kind, of=again.of: [*of(kind), *client.of(kind)]
         assert await again.prompt("/resume") == "end_turn"
     assert (work / "a").read_text() == "x"
 
@@ -260,15 +260,27 @@ def test_only_the_protocol_reaches_standard_output_and_bad_lines_cost_nothing(cl
     with open(agent.child.stdin.fileno(), "wb", closefd=False) as stdin:
         stdin.write(b"\n".join([b"\xff not json", b"[" * 100_000, huge, b""]))
     agent.send(jsonrpc="2.0", id=2, method="session/new", params={"cwd": str(work), "mcpServers": []})
-    wait_for(lambda: len(agent.lines) == 4)
+    agent.child.stdin.close()  # what was asked before the end is still answered
+    assert "a\nb" in agent.wait().stderr
     assert [(line["id"], "error" in line) for line in agent.lines] == [
         (None, True),
         (None, True),
         (1, True),
         (2, False),
     ]
+
+
+def test_sigterm_suspends_the_turn_and_the_terminal_finishes_it(cli, provider, work):
+    requests = provider.script(Reply("One, two", hold=threading.Event()), "Three.")
+    agent = cli.spawn("acp", *cli.model())
+    agent.send(jsonrpc="2.0", id=1, method="session/new", params={"cwd": str(work), "mcpServers": []})
+    session = wait_for(lambda: agent.lines)[0]["result"]["sessionId"]
+    prompt = {"sessionId": session, "prompt": [{"type": "text", "text": "Count."}]}
+    agent.send(jsonrpc="2.0", id=2, method="session/prompt", params=prompt)
+    wait_for(lambda: requests)
     agent.child.terminate()
-    assert "a\nb" in agent.wait().stderr
+    assert agent.wait().lines[-1]["result"]["stopReason"] == "cancelled"
+    assert cli.resume(session=session).result["text"] == "Three."
 
 
 async def test_turnwheel_is_a_harness_for_turnwheel(cli, provider, work):

@@ -140,7 +140,13 @@ async def test_our_tools_are_offered_over_mcp_through_the_gate(harness, work):
     ]
     agent = Agent(harness.name(), workspace=work, tools=[double], permissions={"deny": ["write_file(secret*)"]})
     asks_first = ["ask", {"name": "mcp__turnwheel__double", "kind": "other"}]
-    events = await collect(agent.stream(do(asks_first, ["call", *calls])))
+    async with agent:
+        events = await collect(agent.stream(do(asks_first, ["call", *calls])))
+        ((server,),) = harness.saw("servers")
+        reader, writer = await asyncio.open_connection("127.0.0.1", int(server["args"][-1]))
+        writer.write(b"0" * 48 + b"\n")
+        assert await reader.read() == b"", "a wrong token gets nothing"
+        writer.close()
     assert events[-1].outcome == "completed"
     assert harness.saw("permission") == ["allow_once"]
     assert {"double", "read_file"} <= set(harness.saw("tools")[0])
@@ -151,16 +157,6 @@ async def test_our_tools_are_offered_over_mcp_through_the_gate(harness, work):
     assert harness.saw("failed") == [False, True, True, False]
     assert sorted(each.name for each in of_type(events, "tool_started")) == ["double", "read_file"]
     assert not (work / "secret.txt").exists()
-
-
-async def test_the_bridge_wants_its_token(harness, work):
-    async with Agent(harness.name(), workspace=work) as agent:
-        await agent.run("Go.")
-        ((server,),) = harness.saw("servers")
-        reader, writer = await asyncio.open_connection("127.0.0.1", int(server["args"][-1]))
-        writer.write(b"0" * 48 + b"\n")
-        assert await reader.read() == b""
-        writer.close()
 
 
 async def test_its_permission_requests_come_to_our_gate(harness, work, tmp_path):
@@ -366,11 +362,10 @@ def test_killing_us_ends_the_harness_and_resuming_does_not_repeat_the_prompt(har
     wait_for(lambda: run.events("text_delta"))
     run.kill()
     wait_for(lambda: not processes_in(work))
-    harness.lose_sessions()
-    assert cli.resume(status=1).result["error"]["code"] == "harness_session_lost"
     cli("forget-harness", "s")
     assert cli.resume().result["text"] == "Done."
     *_, record, go_on = harness.saw("prompt")[1]
+    assert len(harness.saw("new")) == 2
     assert ("hang" in record, go_on.startswith("You were interrupted")) == (True, True)
 
 

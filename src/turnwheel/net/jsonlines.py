@@ -20,6 +20,8 @@ class JsonLines:
         self._reader = reader
         self._reading = reading
         self._writer = writer
+        self._unanswered = 0
+        self._all_answered = asyncio.Event()
 
     @classmethod
     async def over(cls, incoming: IO[bytes], outgoing: IO[bytes]) -> Self:
@@ -32,6 +34,22 @@ class JsonLines:
         return cls(reader, reading, asyncio.StreamWriter(writing, flow, None, loop))
 
     async def send(self, message: dict[str, Any]) -> None:
+        if "method" not in message:
+            self._unanswered -= 1
+            if not self._unanswered:
+                self._all_answered.set()
+        await self._write(message)
+
+    async def until_answered(self, seconds: float) -> None:
+        """Wait for the responses to the requests that have come, and for them to be written."""
+        with contextlib.suppress(TimeoutError, ConnectionError):
+            async with asyncio.timeout(seconds):
+                if self._unanswered:
+                    await self._all_answered.wait()
+                self._writer.transport.set_write_buffer_limits(0)
+                await self._writer.drain()
+
+    async def _write(self, message: dict[str, Any]) -> None:
         if self._writer.is_closing():
             raise ConnectionError("The connection is closed.")
         self._writer.write(json.dumps(message, separators=(",", ":"), default=str).encode() + b"\n")
@@ -49,6 +67,9 @@ class JsonLines:
                 return None
             with contextlib.suppress(ValueError, RecursionError):
                 if isinstance(message := json.loads(line), dict) and isinstance(message.get("error") or {}, dict):
+                    if "id" in message and message.get("method") is not None:
+                        self._unanswered += 1
+                        self._all_answered.clear()
                     return message
             if line.strip():
                 await self._refuse(line, "Each line must be one JSON-RPC message.")
@@ -81,4 +102,4 @@ class JsonLines:
         found = _REQUEST_ID.match(line) if b'"method"' in line[:200] else None
         request_id = None if found is None else int(found[1]) if found[1].isdigit() else found[1][1:-1].decode()
         with contextlib.suppress(ConnectionError):
-            await self.send({"jsonrpc": "2.0", "id": request_id, "error": {"code": _PARSE_ERROR, "message": reason}})
+            await self._write({"jsonrpc": "2.0", "id": request_id, "error": {"code": _PARSE_ERROR, "message": reason}})

@@ -4,11 +4,11 @@ from typing import Any
 
 import click
 
-from turnwheel.cli.commands.options import session_argument, wait, with_settings
+from turnwheel.cli.commands.options import session_argument, wait, with_agent_settings
 
 
 @click.command()
-@with_settings
+@with_agent_settings
 def acp(**flags: Any) -> int:
     """Be an editor's agent, on standard input and output. The editor names each session's workspace."""
     from turnwheel.cli.acp import serve_editor

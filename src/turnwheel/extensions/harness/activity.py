@@ -58,8 +58,9 @@ class Activity:
 
     async def log_start(self, turn: TurnContext) -> None:
         self.logged = True
-        given = {"title": self.known.title or "", "kind": self.known.kind or "other", "input": self.known.raw_input}
-        await turn.append(ToolStarted(self.id, REPORT, given))
+        named = {"title": self.known.title or "", "kind": self.known.kind or "other"}
+        storable = ToolCall(REPORT, _json(named | {"input": self.known.raw_input})).parsed
+        await turn.append(ToolStarted(self.id, REPORT, storable or named))
 
     async def log_end(self, turn: TurnContext, output: Output | None = None) -> None:
         call, fence = ToolCall(REPORT, "", self.id), REPORT if turn.agent.fence_tools else None

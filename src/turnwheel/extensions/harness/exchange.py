@@ -87,8 +87,9 @@ class Exchange:
         notes = [message.text for message in progress.unanswered if not message.input_id]
         outputs = [await _as_one(list(islice(results, count)), notes, channel) for _, count in waiting]
         for (wish, _), output in zip(waiting, outputs, strict=True):
-            if output.is_error and not isinstance(wish.tool, str):  # so it will not run
-                self._activities.pop(wish.tool.tool_call_id, None)
+            activity = None if isinstance(wish.tool, str) else self._activities.get(wish.tool.tool_call_id)
+            if activity and output.is_error and not activity.logged:  # it will not run, and its refusal is in the log
+                del self._activities[activity.known.tool_call_id]
         await self._give_way_to_steer()
         for (wish, _), output in zip(waiting, outputs, strict=True):
             wish.settle(output)

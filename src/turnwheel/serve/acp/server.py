@@ -22,13 +22,14 @@ from turnwheel.core.store import Store
 from turnwheel.extensions.permissions.settings import MODES
 from turnwheel.net.jsonlines import JsonLines
 from turnwheel.serve.acp.content import prompt_of, servers_of
-from turnwheel.serve.acp.thread import Recipe, Thread, stop_reason
+from turnwheel.serve.acp.session import OpenSession, Recipe, stop_reason
 
 Recipes = Callable[[Path, dict[str, Any], dict[str, Any] | None], Recipe]
 """From a folder, the editor's MCP servers, and an earlier session's stored settings."""
 
 MAX_OPEN_SESSIONS = 256
 PAGE = 100
+_PARTING_SECONDS = 5.0
 _INVALID_PARAMS, _INTERNAL_ERROR, _NOT_FOUND = -32602, -32603, -32002
 _MODES = {
     "read-only": ("Read only", "Reads, and refuses to write or run commands."),
@@ -44,7 +45,7 @@ class Server:
     def __init__(self, store: Store, recipes: Recipes) -> None:
         self._store = store
         self._recipes = recipes
-        self._threads: dict[str, Thread] = {}
+        self._sessions: dict[str, OpenSession] = {}
         self._shows_notices = False
 
     def on_connect(self, editor: acp.Client) -> None:
@@ -71,13 +72,13 @@ class Server:
         )
 
     async def new_session(self, cwd: str, mcp_servers: Any, **_: Any) -> schema.NewSessionResponse:
-        thread = await self._open(cwd, mcp_servers, None)
-        return schema.NewSessionResponse(session_id=thread.id, modes=_modes(thread))
+        session = await self._open(cwd, mcp_servers, None)
+        return schema.NewSessionResponse(session_id=session.id, modes=_modes(session))
 
     async def load_session(self, cwd: str, session_id: str, mcp_servers: Any, **_: Any) -> schema.LoadSessionResponse:
-        thread = await self._open(cwd, mcp_servers, session_id)
-        await thread.replay()
-        return schema.LoadSessionResponse(modes=_modes(thread))
+        session = await self._open(cwd, mcp_servers, session_id)
+        await session.replay()
+        return schema.LoadSessionResponse(modes=_modes(session))
 
     async def resume_session(
         self, cwd: str, session_id: str, mcp_servers: Any, **_: Any
@@ -85,9 +86,9 @@ class Server:
         return schema.ResumeSessionResponse(modes=_modes(await self._open(cwd, mcp_servers, session_id)))
 
     async def close_session(self, session_id: str, **_: Any) -> None:
-        if thread := self._threads.pop(session_id, None):
-            await thread.cancel()
-            await thread.close()
+        if session := self._sessions.pop(session_id, None):
+            await session.cancel()
+            await session.close()
 
     async def list_sessions(self, cwd: str | None, cursor: str | None, **_: Any) -> schema.ListSessionsResponse:
         with _as_request_errors():
@@ -113,11 +114,11 @@ class Server:
         with _as_request_errors():
             if mode_id not in MODES:
                 raise UsageError(f"There is no mode {mode_id!r}. There are {', '.join(MODES)}.")
-            await self._thread(session_id).set_mode(mode_id)
+            await self._session(session_id).set_mode(mode_id)
 
     async def prompt(self, session_id: str, prompt: list[Any], **_: Any) -> schema.PromptResponse:
         with _as_request_errors():
-            result = await self._thread(session_id).prompt(prompt_of(prompt))
+            result = await self._session(session_id).prompt(prompt_of(prompt))
         if result is None:
             return schema.PromptResponse(stop_reason="cancelled")
         if reason := stop_reason(result):
@@ -126,32 +127,32 @@ class Server:
         raise acp.RequestError(_INTERNAL_ERROR, result.error.message, {"code": result.error.code})
 
     async def cancel(self, session_id: str, **_: Any) -> None:
-        if thread := self._threads.get(session_id):
-            await thread.cancel()
+        if session := self._sessions.get(session_id):
+            await session.cancel()
 
     async def close(self) -> None:
-        await asyncio.gather(*(thread.close() for thread in self._threads.values()))
+        await asyncio.gather(*(session.close() for session in self._sessions.values()))
         await self._store.close()
 
-    def _thread(self, session_id: str) -> Thread:
-        if session_id not in self._threads:
+    def _session(self, session_id: str) -> OpenSession:
+        if session_id not in self._sessions:
             raise acp.RequestError(_NOT_FOUND, f"Session {session_id!r} is not open. Load it first.")
-        return self._threads[session_id]
+        return self._sessions[session_id]
 
-    async def _open(self, cwd: str, servers: Any, session_id: str | None) -> Thread:
+    async def _open(self, cwd: str, servers: Any, session_id: str | None) -> OpenSession:
         with _as_request_errors():
             if session_id is not None and await self._store.info(session_id) is None:
                 raise SessionNotFoundError(session_id)
-            if len(self._threads) >= MAX_OPEN_SESSIONS and session_id not in self._threads:
+            if len(self._sessions) >= MAX_OPEN_SESSIONS and session_id not in self._sessions:
                 raise UsageError(f"{MAX_OPEN_SESSIONS} sessions are open. Close one, or restart the agent.")
             stored = await self._store.settings(session_id) if session_id else None
             recipe = self._recipes(_folder(cwd), servers_of(servers), stored)
-            thread = Thread(self._editor, recipe, shows_notices=self._shows_notices)
-            if earlier := self._threads.pop(session_id or "", None):
+            session = OpenSession(self._editor, recipe, shows_notices=self._shows_notices)
+            if earlier := self._sessions.pop(session_id or "", None):
                 await earlier.close()
-            await thread.open(session_id)
-        self._threads[thread.id] = thread
-        return thread
+            await session.open(session_id)
+        self._sessions[session.id] = session
+        return session
 
 
 @contextlib.contextmanager
@@ -173,9 +174,9 @@ def _folder(cwd: str) -> Path:
     return Path(cwd).resolve()
 
 
-def _modes(thread: Thread) -> schema.SessionModeState:
+def _modes(session: OpenSession) -> schema.SessionModeState:
     modes = [schema.SessionMode(id=mode, name=name, description=text) for mode, (name, text) in _MODES.items()]
-    return schema.SessionModeState(current_mode_id=thread.mode, available_modes=modes)
+    return schema.SessionModeState(current_mode_id=session.mode, available_modes=modes)
 
 
 def _usage(usage: Usage) -> schema.Usage:
@@ -198,7 +199,9 @@ async def serve(store: Store, recipes: Recipes) -> None:
         await connection.listen()
     finally:
         await server.close()
+        await lines.until_answered(_PARTING_SECONDS)
         await connection.close()
+        await server.close()  # a request that was under way may have opened another session
 
 
 def _claim_streams() -> tuple[IO[bytes], IO[bytes]]:

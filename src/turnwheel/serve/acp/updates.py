@@ -30,6 +30,8 @@ class Updates:
         self._streamed: list[str] = []
         self._open: dict[str, str] = {}
         """The calls that the editor knows of, each with the end of its output so far."""
+        self._of_children: dict[str, str] = {}
+        """The call that each question of a child's is about."""
 
     def of(self, event: e.Event) -> Iterator[Any]:
         match event:
@@ -43,6 +45,12 @@ class Updates:
                 yield said("\n\n[That reply broke off, and does not count.]\n\n")
             case e.Message(role="assistant"):
                 yield from self._reply(event)
+            case e.Concluded():
+                yield said(event.text)
+            case e.Answer() if call_id := self._of_children.pop(event.question_id, None):  # its end is not in this log
+                yield self._status(
+                    call_id, "failed" if event.allow is False else "completed", {"tool_call_id": call_id}
+                )
             case e.ToolStarted() | e.Question() | e.ToolOutputDelta() | e.ToolFinished():
                 yield from self._call(event)
             case e.Record(topic="plan", key="items"):
@@ -85,7 +93,8 @@ class Updates:
         match event:
             case e.ToolStarted():
                 yield self._status(key, "in_progress", described(key, event.name, event.arguments, self._root))
-            case e.Question() if key not in self._open:
+            case e.Question():
+                self._of_children |= {event.id: key} if event.child_id else {}
                 yield self._status(key, "pending", described(key, event.tool, event.arguments, self._root))
             case e.ToolOutputDelta() if key in self._open:
                 yield self._progress(key, event.text)

@@ -55,7 +55,7 @@ class _ModeWatch(Extension):
             raise EndTurn(_MODE_CHANGED)
 
 
-class Thread:
+class OpenSession:
     def __init__(self, editor: acp.Client, recipe: Recipe, *, shows_notices: bool) -> None:
         self._editor = editor
         self._recipe = recipe
@@ -197,17 +197,20 @@ class Thread:
         call = schema.ToolCallUpdate(**fields, content=proposed(question, self._workspace))
         try:
             chosen = (await self._editor.request_permission(self.id, call, _CHOICES)).outcome
-            choice, reason = getattr(chosen, "option_id", None), ""
+            if isinstance(chosen, schema.DeniedOutcome):  # which means that the prompt is being cancelled
+                await asyncio.shield(self.cancel())
+                return
+            choice, reason = chosen.option_id, ""
         except ConnectionError:  # the editor has gone, and the question stays for whoever resumes
             return
         except (acp.RequestError, ValueError) as error:
-            choice, reason = None, f"the editor could not ask ({error})"
+            choice, reason = "deny", f"the editor could not ask ({error})"
         with contextlib.suppress(UsageError):  # the turn has ended, or someone else has answered
             allow, always = choice in ("allow", "always"), choice == "always"
             await asyncio.shield(self._session.answer(question.id, allow=allow, always=always, text=reason))
 
     async def _send(self, updates: Iterable[Any]) -> None:
-        with contextlib.suppress(ConnectionError):  # the end of its input will close this thread
+        with contextlib.suppress(ConnectionError):  # the end of its input will close this session
             for update in updates:
                 await self._editor.session_update(self.id, update)
 
