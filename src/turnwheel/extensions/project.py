@@ -62,18 +62,16 @@ class Project(Extension):
 
     def _facts(self, *, fence: bool) -> str:
         root = self._folder.root
-        facts = (
-            f"This session began on {time.strftime('%A, %Y-%m-%d')}, on {platform.system()} {platform.machine()}, "
-            f"in the workspace {root}."
-        )
-        if repository_of(root) is None:
-            return f"{facts} It is not in a git repository."
+        facts = f"This session began on {time.strftime('%A, %Y-%m-%d')}, on {platform.system()} {platform.machine()}."
+        if (top := repository_of(root)) is None:
+            return f"{facts} The workspace is not in a git repository."
         # `git status` could run a filter that the repository's config names. These two run nothing.
         branch = self._git("symbolic-ref", "--short", "-q", "HEAD")
         commits = self._git("log", "-5", "--no-show-signature", "--no-color", "--format=%h %s").splitlines()
         if not (branch or commits):
             return facts
-        summary = "\n".join(shorten(line, 100) for line in (f"Branch: {branch or 'none'}", *commits))
+        place = [f"Workspace: {root.relative_to(top)}/"] if root != top else []
+        summary = "\n".join(shorten(line, 100) for line in (*place, f"Branch: {branch or 'none'}", *commits))
         return f"{facts} Its git repository then had:\n{fenced(summary, 'git' if fence else None)}"
 
     def _git(self, *arguments: str) -> str:

@@ -124,4 +124,5 @@ class Skills(Extension):
             if not (may_show and path.is_file()):
                 raise ToolError(f"The skill {name} has no file {file}.")
             return Output(read_settings_file(path))
-        return Output(f"The skill {name}, whose files are in {folder}:\n\n{skills[name].body}", details={"skill": name})
+        place = self._folder.relative(folder) if self._folder else folder
+        return Output(f"The skill {name}, whose files are in {place}:\n\n{skills[name].body}", details={"skill": name})

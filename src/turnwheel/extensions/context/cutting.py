@@ -1,6 +1,6 @@
 """Where a history may be cut, and what must outlive the cut."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -9,6 +9,7 @@ from turnwheel.core.events import Message, ToolFinished
 from turnwheel.core.history import Item, estimate_item
 
 SKILL = "skill"
+RESULT = "result"
 
 
 class Room(NamedTuple):
@@ -70,17 +71,27 @@ def cut(items: Sequence[Item], turn_id: str, room: Room) -> Cut:
 
 def _start_of_recent(items: Sequence[Item], room: Room) -> int:
     start, size, limit = len(items), 0, max(room.last_step, room.recent)
+    answers = list(_answering(items))
     for index in reversed(range(len(items))):
         item = items[index]
         size += estimate_item(item)
-        if isinstance(item, ToolFinished):
+        if isinstance(item, ToolFinished) or answers[index]:
             continue  # a result is never parted from its call
         if item.source in ("summary", "seed", SKILL) or not item.seq or size > limit:
             break
         start = index
-        if item.role == "assistant":
+        if item.role == "assistant" or item.source == RESULT:
             limit = room.recent
     return start
+
+
+def _answering(items: Sequence[Item]) -> Iterator[bool]:
+    """For each item, whether it is a result of the reply before it, as a tool's or in text."""
+    after_reply = False
+    for item in items:
+        is_result = isinstance(item, ToolFinished) or item.source == RESULT
+        yield is_result and after_reply
+        after_reply = (is_result and after_reply) or (isinstance(item, Message) and item.role == "assistant")
 
 
 def _is_input(item: Item, turn_id: str) -> bool:

@@ -122,7 +122,6 @@ class Connection:
                 raise ToolError(f"{self._down(link, error.__cause__)} Nothing ran.") from error
             problem = f"was lost ({_cause(error)}). {_MAY_HAVE_RUN}{_last_words(link)}"
         except MCPError as error:
-            self._may_be_stuck = bool(self._settings.url)  # some servers report a lost session as any other error
             problem = f"answered with an error: {_cause(error)}.{_last_words(link) if self._settings.url else ''}"
         except Exception as error:  # noqa: BLE001 - a server costs only itself
             problem = f"gave an answer that cannot be read ({_cause(error)}). {_MAY_HAVE_RUN}"

@@ -3,11 +3,13 @@
 import os
 import re
 from collections.abc import Iterator
+from pathlib import Path
 
 from turnwheel.core.errors import UsageError
 from turnwheel.core.settings import Settings
 from turnwheel.models.keys import is_secret_name
 
+_SCRIPTS = {".sh", ".py", ".js", ".mjs", ".cjs", ".ts", ".rb", ".php", ".jar"}
 _VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
 
 
@@ -30,12 +32,25 @@ class McpServer(Settings, frozen=True, kw_only=True):
         if self.url and not self.url.lower().startswith(("http://", "https://", "${")):
             raise UsageError("An MCP server's `url` starts with http:// or https://.")
 
+    def scripts(self, root: Path) -> list[Path]:
+        """The files in the workspace that it runs, as far as its settings show. They run outside the sandbox."""
+        folder = root / os.path.expanduser(self.cwd or ".")
+        words = (_filled(word) for word in (self.command or "", *self.args))
+        files = (Path(os.path.normpath(folder / word)) for word in words)
+        return [
+            file
+            for file in files
+            if file.is_relative_to(root)
+            and os.path.isfile(file)
+            and (file.suffix in _SCRIPTS or os.access(file, os.X_OK))
+        ]
+
     def secrets(self) -> Iterator[str | None]:
         """The values that look like keys by the name of their header, parameter or variable."""
         parameters = re.findall(r"[?&]([^=&]+)=([^&#]+)", self.url or "")
         for name, value in (*self.env.items(), *self.headers.items(), *parameters):
             if is_secret_name(name):
-                yield _VARIABLE.sub(lambda match: _value(match) or "", value).rpartition(" ")[2]
+                yield _filled(value).rpartition(" ")[2]
         for text in (self.url or "", *self.args, *self.env.values(), *self.headers.values()):
             yield from (_value(match) for match in _VARIABLE.finditer(text) if is_secret_name(match[1]))
 
@@ -49,6 +64,10 @@ def expanded(text: str) -> str:
         return value
 
     return _VARIABLE.sub(required, text)
+
+
+def _filled(text: str) -> str:
+    return _VARIABLE.sub(lambda match: _value(match) or "", text)
 
 
 def _value(match: re.Match[str]) -> str | None:

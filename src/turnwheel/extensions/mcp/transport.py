@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import re
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from turnwheel.extensions.mcp.settings import McpServer, expanded
 
 MAX_EVENT_BYTES = 64 * 2**20
 _KEPT_STDERR = 600
+_NO_SESSION = re.compile(rb"session[ _-]?id|server not initialized", re.IGNORECASE)
 _STRICTEST_PROTOCOL = "2025-11-25"
 
 
@@ -74,15 +76,11 @@ class Transport:
 
     @contextlib.asynccontextmanager
     async def _http(self) -> AsyncIterator[Any]:
-        async def note_status(response: httpx2.Response) -> None:
-            if response.request.method == "POST":
-                self._refusal = f"HTTP {response.status_code} {response.reason_phrase}" * response.is_error
-
         async with (
             httpx2.AsyncClient(
                 headers={name: expanded(value) for name, value in self._settings.headers.items()},
                 timeout=httpx2.Timeout(self._settings.start_timeout, read=None),
-                event_hooks={"response": [note_status]},
+                event_hooks={"response": [self._note_status]},
             ) as http,
             streamable_http_client(
                 expanded(self._settings.url or ""),
@@ -92,6 +90,14 @@ class Transport:
             ) as streams,
         ):
             yield streams
+
+    async def _note_status(self, response: httpx2.Response) -> None:
+        if response.request.method != "POST":
+            return
+        self._refusal = f"HTTP {response.status_code} {response.reason_phrase}" * response.is_error
+        has_session = "mcp-session-id" in response.request.headers
+        if response.status_code == 400 and has_session and _NO_SESSION.search(await response.aread()):
+            response.status_code = 404  # as the protocol has it for a lost session, though many servers do not
 
     @contextlib.asynccontextmanager
     async def _stdio(self) -> AsyncIterator[Any]:

@@ -76,7 +76,7 @@ class Pack(NamedTuple):
 def read_manifest(folder: Path) -> PackManifest:
     text = read_settings_file(path := folder / "pack.toml")
     try:
-        manifest = msgspec.convert(tomllib.loads(text), PackManifest)
+        manifest = msgspec.convert(tomllib.loads(f"{text}\n"), PackManifest)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise UsageError(f"{path} is not valid TOML: {error}.") from error
     except msgspec.ValidationError as error:
