@@ -86,7 +86,10 @@ def assemble(recipe: Recipe, family: list[Models] | None = None) -> Assembled:
         seams=Seams(seams),
         limits=recipe.limits,
         store=recipe.store,
-        secrets=Secrets(KEY_VARIABLES, lambda: (key for each in family for key in each.keys())),  # noqa: SIM118
+        secrets=Secrets(
+            (*KEY_VARIABLES, "TEMPORAL_API_KEY"),
+            lambda: (*recipe.store.passwords, *(key for each in family for key in each.keys())),  # noqa: SIM118
+        ),
         workspace=folder,
         on_question=recipe.on_question or (_refuse_approvals if permissions.unattended == "deny" else None),
         fence=permissions.fence,

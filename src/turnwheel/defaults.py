@@ -35,7 +35,7 @@ from turnwheel.workspace.snapshots import Snapshots
 
 BUILTIN_TOOLS = (*Files.names, *Shell.names, *Web.names, *Conversation.names, *Memory.names, "skill", "delegate")
 _ONLY_IF_NAMED = {"switch_model", "delegate"}
-_STORE_SUFFIXES = ("", "-wal", "-shm", "-owners", "-snapshots")
+_STORE_SUFFIXES = ("", "-wal", "-shm", "-owners")
 _temporary_homes: weakref.WeakKeyDictionary[Store, Path] = weakref.WeakKeyDictionary()
 
 
@@ -58,6 +58,7 @@ def open_folder(
         return [PathPattern(text, root) for text in texts]
 
     own = [Path(f"{store.path}{suffix}") for suffix in _STORE_SUFFIXES if store.path]
+    own += [store.snapshots] if store.snapshots else []
     bounds = Bounds(
         unreadable=patterns(permissions.patterns("deny", "read_file")),
         read_only=patterns([*map(_from_root, permissions.read_only), *permissions.patterns("deny", *WRITERS)]),
@@ -127,9 +128,8 @@ def _project(recipe: Recipe, folder: Folder | None, offered: Collection[str]) ->
 
 
 def snapshots_of(store: Store, root: Path) -> Snapshots:
-    """Snapshots live beside the store's file, or for as long as a store that has none."""
-    if store.path:
-        return Snapshots(store.path.with_name(f"{store.path.name}-snapshots"), root, [store.path])
+    if store.snapshots:
+        return Snapshots(store.snapshots, root, [store.path] if store.path else [])
     if store not in _temporary_homes:
         home = _temporary_homes[store] = Path(tempfile.mkdtemp(prefix="turnwheel-")).resolve()
         weakref.finalize(store, rmtree, home, ignore_errors=True)

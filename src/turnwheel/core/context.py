@@ -88,7 +88,7 @@ class TurnContext:
 
     def publish(self, delta: e.Delta) -> None:
         if not self.closed:
-            self.log.feed.publish(delta)
+            self.log.publish(delta)
 
     async def tell(self, text: str, *, source: str, fence: str | None = None) -> None:
         """Add a message for the model, after the current step's results."""
@@ -212,7 +212,8 @@ class TurnContext:
     def input_tokens(self, request: Request) -> tuple[int, bool]:
         """The provider's last count plus an estimate of what was added since, and whether any of it is estimated."""
         state = self.state
-        if state.last_count and state.counted_at is not None and self.extends_history(request):
+        comparable = self.extends_history(request) and not request.model.is_harness  # which counts many requests
+        if state.last_count and state.counted_at is not None and comparable:
             added = state.history.tokens - state.counted_at
             return state.last_count.usage.total_tokens + added, added != 0
         return request.prompt_tokens + request.history.tokens, True
@@ -247,7 +248,7 @@ class TurnContext:
         self.attention.set()
 
     async def read_inbox(self) -> list[Mail]:
-        inbox = await self.log.store.inbox(self.session_id)
+        inbox = await self.log.inbox()
         for mail in inbox:
             if isinstance(mail, Stop):
                 self.stop(Ending(mail.outcome, cause=mail.cause))

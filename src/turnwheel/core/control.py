@@ -30,11 +30,14 @@ class Control:
             await self._deliver()
 
     async def _deliver(self) -> None:
-        if await self.log.acquire():
+        log = self.log
+        while await log.acquire():
             try:
                 await self._settle_inbox()
             finally:
-                await self.log.release()
+                await log.release()
+            if all(isinstance(mail, Input) for mail in await log.store.inbox(log.id)):
+                return  # otherwise someone posted meanwhile, and found the session taken
 
     async def stop(self, outcome: Literal["cancelled", "suspended"], cause: str) -> e.Result | None:
         """Ask the turn to stop, and wait until it has. None if there was nothing to stop."""
@@ -42,8 +45,10 @@ class Control:
         await log.refresh()
         cursor = log.cursor
         await self.post(stop)
+        seen = log.cursor
         while stop in await log.store.inbox(log.id):
-            await log.changed()
+            await log.changed(seen)
+            seen = log.cursor
             if not log.owned:  # the owner may have left, or died, without seeing it
                 async with self._ownership:
                     await self._deliver()
@@ -57,8 +62,8 @@ class Control:
 
     async def question(self, question_id: str) -> e.Question:
         """A question that can still be answered."""
+        posted = {mail.id for mail in await self.log.store.inbox(self.log.id)}  # first: mail moves on to the log
         await self.log.refresh()
-        posted = {mail.id for mail in await self.log.store.inbox(self.log.id)}
         turn = self.log.state.turn
         waiting = {each.id: each for each in (turn.questions if turn else ()) if f"answer:{each.id}" not in posted}
         if question_id not in waiting:
@@ -96,7 +101,7 @@ class Control:
                 if cursor == log.cursor:
                     return [], None
             else:
-                await log.changed()
+                await log.changed(cursor)
 
     async def interrupted(self) -> bool:
         """Whether a turn was running in a process that has died."""
@@ -119,7 +124,7 @@ class Control:
     async def _settle_inbox(self) -> list[Input]:
         """Act on the mail that needs no driver, and return the inputs that are left."""
         log = self.log
-        inbox = await log.store.inbox(log.id)
+        inbox = await log.inbox()
         decisions = [mail for mail in inbox if isinstance(mail, Decision)]
         await log.append(*(mail.entry for mail in decisions), consume=decisions)
         cancel = next((mail for mail in inbox if isinstance(mail, Stop) and mail.outcome == "cancelled"), None)
@@ -128,9 +133,9 @@ class Control:
             await self._open_turn([mail for mail in inbox[: inbox.index(cancel)] if isinstance(mail, Input)])
         if cancel:
             await self.close_unfinished(cancel.cause)
-        inbox = await log.store.inbox(log.id)
-        await log.append(consume=[mail for mail in inbox if isinstance(mail, Stop)])
-        return [mail for mail in inbox if isinstance(mail, Input)]
+        await log.append(consume=[mail for mail in inbox if isinstance(mail, Stop)])  # not one that has come since
+        left = await log.inbox() if cancel else inbox
+        return [mail for mail in left if isinstance(mail, Input)]
 
     async def _open_turn(self, inputs: Sequence[Input]) -> bool:
         """Start a turn with the first prompt, and any steers that were left over ahead of it."""
@@ -151,7 +156,7 @@ class Control:
             return
         ending = Ending("cancelled", cause=cause, phase="approval" if turn.questions else "parked")
         await log.append(*close_calls(turn, ending))
-        closed = mail_closed_by(ending, await log.store.inbox(log.id))
+        closed = mail_closed_by(ending, await log.inbox())
         await log.append(result_of(turn, ending, closed), consume=closed)
 
 

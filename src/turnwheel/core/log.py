@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from turnwheel.core.events import Entry, Event, Message, Result, TurnStarted
+from turnwheel.core.events import BaseEntry, Delta, Entry, Event, Message, Result, TurnStarted
 from turnwheel.core.feed import Feed
-from turnwheel.core.inbox import Mail
+from turnwheel.core.inbox import Input, Mail
 from turnwheel.core.parts import Image
 from turnwheel.core.secrets import Secrets
 from turnwheel.core.state import State, activity_after
@@ -18,6 +18,7 @@ from turnwheel.core.store import StaleWriteError, Store, Summary
 from turnwheel.core.transitions import apply
 
 POLL_SECONDS = 0.1
+RELAYED_POLL_SECONDS = 2.0
 _BOUNDARIES = (TurnStarted, Result)
 
 
@@ -41,6 +42,7 @@ class Log:
         self.feed = Feed()
         self._token: int | None = None
         self._order = asyncio.Lock()
+        self._behind = False  # the relay has told of more than it brought
 
     @property
     def owned(self) -> bool:
@@ -53,9 +55,22 @@ class Log:
     async def refresh(self) -> None:
         """Catch up with what other owners have appended."""
         async with self._order:
+            self._behind = False
             for entry in await self.store.read(self.id, self.state.seq):
-                apply(self.state, entry)
-                self.feed.publish(entry)
+                if entry.seq > self.state.seq:  # the relay may have been quicker
+                    apply(self.state, entry)
+                    self.feed.publish(entry)
+
+    def _hear(self, after: int, event: Event | None) -> None:
+        if self.owned:
+            return
+        if event is None or after > self.state.seq:
+            self._behind = True
+            self.feed.wake()
+        elif after == self.state.seq:
+            if isinstance(event, BaseEntry):
+                apply(self.state, event)
+            self.feed.publish(event)
 
     async def acquire(self) -> bool:
         """Become the owner if nobody is. Either way, catch up."""
@@ -99,6 +114,18 @@ class Log:
                 self.feed.publish(entry)
             return stamped
 
+    def publish(self, delta: Delta) -> None:
+        self.feed.publish(delta)
+        if self.store.relay:
+            self.store.relay.send(self.id, self.state.seq, delta)
+
+    async def inbox(self) -> list[Mail]:
+        """For the owner. A key that two processes send at once can be posted again after it has been delivered."""
+        inbox = await self.store.inbox(self.id)
+        if repeats := [mail for mail in inbox if isinstance(mail, Input) and mail.id in self.state.inputs]:
+            await self.append(consume=repeats)
+        return [mail for mail in inbox if mail not in repeats]
+
     async def keep_images(self, images: Collection[Image]) -> list[Image]:
         """Move the bytes to blobs, and return images that refer to them."""
         return [
@@ -114,14 +141,21 @@ class Log:
             events = [entry for entry in await self.store.read(self.id, cursor.seq) if entry.seq <= end.seq]
         return events, end
 
-    async def changed(self) -> None:
-        """Wait until there may be more to read."""
+    async def changed(self, since: Cursor | None = None) -> None:
+        """Wait until there may be more to read. Give `since` if other tasks may have run since you last looked."""
+        if since and since != self.cursor:
+            return
         if self.owned:
             await self.feed.changed()
             return
+        if relay := self.store.relay:
+            relay.watch(self.id, self._hear)
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(POLL_SECONDS):
-                await self.feed.changed()
+            async with asyncio.timeout(RELAYED_POLL_SECONDS if relay else POLL_SECONDS):
+                if not self._behind:
+                    await self.feed.changed()
+            if relay and not self._behind:
+                return
         await self.refresh()
 
 

@@ -50,14 +50,15 @@ class Runner(Control):
                 if not self.turn:
                     await log.acquire()
                     self.deps = deps
+                if log.owned and not self.turn:
+                    await self._settle_inbox()  # an old cancel is not meant for this input
                 inbox = await log.store.inbox(log.id)
+                await log.refresh()  # in case it has just moved from the inbox to the log
                 earlier = next((each for each in inbox if isinstance(each, Input) and each.id == mail.id), None)
                 if turn_id := log.state.inputs.get(mail.id):
                     return await self._rejoin(turn_id), turn_id
                 if not log.owned and mail.when == "next" and not earlier:
                     raise SessionBusyError(log.id)
-                if log.owned and not self.turn:
-                    await self._settle_inbox()  # an old cancel is not meant for this input
                 mail, cursor = earlier or mail, log.cursor
                 await log.store.post(log.id, mail)
                 if mail.when == "next":
@@ -67,17 +68,22 @@ class Runner(Control):
                     self.turn.mail_arrived()
                 elif log.owned or await log.acquire():  # the owner may have left just as the steer was posted
                     await self._start(resume=mail.when == "steer" and log.state.activity != "idle")
-                return cursor, log.state.turn.id if joins and log.state.turn else mail.turn_id
+                return self._before_pause(cursor), log.state.turn.id if joins and log.state.turn else mail.turn_id
             finally:
                 await self._release_if_idle()
+
+    def _before_pause(self, cursor: Cursor) -> Cursor:
+        """If an input has ended up behind a turn that paused while it was being sent, its sender must see that."""
+        state = self.log.state
+        result = state.turn.result if state.turn and state.activity != "idle" else None
+        return Cursor.after(result.seq - 1) if result and result.seq <= cursor.seq else cursor
 
     async def _rejoin(self, turn_id: str) -> Cursor:
         """The same key was sent again, perhaps by a caller that died with its turn."""
         state = self.log.state
-        if self.log.owned and not self.turn and state.turn and state.turn.id == turn_id:
-            await self._settle_inbox()
-            if state.activity != "idle" and not state.turn.questions:
-                await self._start(resume=True)
+        unfinished = state.turn if state.activity != "idle" else None
+        if self.log.owned and not self.turn and unfinished and unfinished.id == turn_id and not unfinished.questions:
+            await self._start(resume=True)
         return Cursor.after(state.turn_starts[turn_id] - 1)
 
     async def resume(self, deps: Any, *, redefine: bool) -> tuple[Cursor, str]:
@@ -137,6 +143,8 @@ class Runner(Control):
         )
         # A turn keeps the prompt that it began with, since the model's reasoning so far is bound to it.
         keep_prompt = turn.progress.steps > 0 and not redefine
+        if not self._is_open():  # the agent began to close while this start was being stored
+            turn.stop(Ending("suspended", cause="shutdown"))
         self._running[self.log.id] = self
         self.task = asyncio.create_task(self._run(turn, keep_prompt=keep_prompt), name=f"turnwheel {self.log.id}")
 
@@ -156,10 +164,11 @@ class Runner(Control):
             # The result cannot be stored, but whoever waits for it must still get one.
             self.log.feed.publish(result_of(turn.progress, ending, session_id=self.log.id, turn_id=turn.id))
         finally:
-            if self.turn in (turn, None):
-                self.turn = None
-                self._running.pop(self.log.id, None)
-                await self.log.release()
+            async with self._ownership:
+                if self.turn in (turn, None):
+                    self.turn = None
+                    await self.log.release()
+                    self._running.pop(self.log.id, None)
 
     async def _go_on(self) -> TurnContext | None:
         """Start the next turn, or leave.

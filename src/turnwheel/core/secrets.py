@@ -10,6 +10,7 @@ from turnwheel.core.text import valid_text
 
 REDACTED = "[redacted-key]"
 _TELLING_CHARS = 8
+_OURS = {"TURNWHEEL_STORE"}  # it opens every session, with or without a password in it
 _PLACEHOLDERS = {"sk-no-key-required", "no-key-required", "your-api-key", "YOUR_API_KEY"}
 
 S = TypeVar("S", bound=msgspec.Struct)
@@ -69,7 +70,7 @@ class Secrets:
 
     def without_keys(self, environment: Mapping[str, str]) -> dict[str, str]:
         self.refresh()
-        return {name: value for name, value in environment.items() if self.scrub(value) == value}
+        return {name: value for name, value in environment.items() if name not in _OURS and self.scrub(value) == value}
 
     def split_safe(self, text: str) -> tuple[str, str]:
         """Scrub a piece of a stream. Returns what can be shown now, and an end that may yet turn into a key."""

@@ -92,6 +92,8 @@ async def _end(turn: TurnContext, work: "asyncio.Task[Ending]") -> None:
         had_its_grace = turn.running_calls and turn.stopping and turn.stopping.pauses
         await asyncio.wait([work], timeout=GRACE_SECONDS / 5 if had_its_grace else GRACE_SECONDS)
     turn.closed = True
+    if not work.done():
+        await turn.log.refresh()  # which waits for any write that it has begun
     ending = work.result() if work.done() and not work.cancelled() else None
     inbox = await turn.read_inbox()
     if turn.stopping and not (ending and turn.stopping.pauses and not ending.pauses):  # done beats suspended

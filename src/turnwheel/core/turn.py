@@ -86,8 +86,7 @@ class Turn:
                 raise TurnwheelError(f"The process that ran session {log.id!r} has died. Resume the session to go on.")
             if not log.owned and log.state.activity == "idle":
                 await self._runner.start_stranded()
-            if cursor == log.cursor:
-                await log.changed()
+            await log.changed(cursor)
 
     def _last_word(self, result: Result, after: Cursor, *, steers: bool) -> Result | None:
         """What to end with, if a result ends this handle's wait."""

@@ -54,7 +54,8 @@ class LocalWorker(Worker):
         info = await store.info(parent.session_id)
         owner, workspace = (info.owner, info.workspace) if info else (None, None)
         await store.create(SessionInfo.new(job.id, owner=owner, workspace=workspace, parent=parent.session_id))
-        runner = parent.runner.for_child(self._definition(job), job.id, parent)
+        agent = self.definition(parent.agent, job.child.started)
+        runner = parent.runner.for_child(dataclasses.replace(agent, on_question=job.ask), job.id, parent)
         if (start := await self._start(job, runner)) is None:
             return e.Result("suspended")
         job.stopping.add_done_callback(lambda ending: runner.turn.stop(ending.result()) if runner.turn else None)
@@ -68,13 +69,12 @@ class LocalWorker(Worker):
             await first_of(runner.task)  # which lets go of the session
         return await turn
 
-    def _definition(self, job: Job) -> Definition:
-        parent = job.turn.agent
+    def definition(self, parent: Definition, started: e.ChildStarted) -> Definition:
         agent = self._agent or dataclasses.replace(parent, load_output=None)
         own = [each for each in agent.seams.all if self._agent or each.for_children]
         guards = [each for each in parent.seams.all if each not in own]
-        seams = [self._deadline, Supervision(guards, read_only=job.child.started.read_only), *own]
-        return dataclasses.replace(agent, seams=Seams(seams), on_question=job.ask)
+        seams = [self._deadline, Supervision(guards, read_only=started.read_only), *own]
+        return dataclasses.replace(agent, seams=Seams(seams))
 
     async def _start(self, job: Job, runner: Runner) -> tuple[Cursor, str] | None:
         log, parent = runner.log, job.turn

@@ -48,8 +48,12 @@ class Crew:
         return [job for job, task in self._jobs.values() if job.id in among and not task.done()]
 
     async def _news(self) -> None:
-        tasks = (task for _, task in self._jobs.values() if not task.done())
-        await first_of(self._turn.more_mail(), self._turn.log.feed.changed(), *tasks)
+        """Wait for mail, an entry, or a child that parks or ends. Nothing may be awaited between a look and this."""
+        running = [(job, task) for job, task in self._jobs.values() if not task.done()]
+        for job, _ in running:
+            job.parking.clear()
+        changes = (wait for job, task in running for wait in (job.parking.wait(), task))
+        await first_of(self._turn.more_mail(), self._turn.log.changed(self._turn.log.cursor), *changes)
 
     async def wait(self, children: Collection[str], *, give_way: bool = False) -> bool:
         """Wait for these to finish, or park if only an answer can move them. False if it gave way to a steer."""
@@ -66,11 +70,11 @@ class Crew:
         """Before the turn parks, let the children that can still work do so. True if an answer comes by then."""
         progress = self._turn.progress
         asked = {question.id for question in progress.questions}
-        while running := self._running(self._jobs):
+        while self._running(self._jobs):
             await self._turn.take_mail()
             if not progress.questions or asked - {question.id for question in progress.questions}:
                 return True
-            if all(job.parked for job in running):
+            if all(job.parked for job in self._running(self._jobs)):
                 break
             await self._news()
         return False

@@ -44,6 +44,9 @@ class Teamwork(Extension):
     def add_member(self, name: str, worker: Worker, *, read_only: bool) -> None:
         self._workers[name], self._members[name] = worker, read_only
 
+    def worker(self, name: str) -> Worker | None:
+        return self._workers.get(name)
+
     def add_tool(self, name: str, worker: Worker) -> None:
         async def hand_over(context: ToolContext, task: str) -> str:
             return await self._answer(context, name, task, {})

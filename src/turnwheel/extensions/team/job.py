@@ -24,6 +24,7 @@ class Job:
         self.variables = variables
         self.stopping: asyncio.Future[Ending] = asyncio.get_running_loop().create_future()
         """Done once the child is to stop: for good, or if the ending `pauses`, until the parent is resumed."""
+        self.parking = asyncio.Event()
         self._may_park = may_park
         self._unattended: set[str] = set()
 
@@ -47,9 +48,9 @@ class Job:
         if question.id in child.questions and not self._may_park:
             await self.settle(question.id, e.Answer(allow=False, text="nobody is at hand, and its caller cannot wait"))
         self._unattended.add(question.id)
-        turn.log.feed.wake()
+        self.parking.set()
         while question.id not in child.answers:
-            await turn.log.feed.changed()
+            await turn.log.changed()
         return child.answers[question.id]
 
     async def settle(self, question_id: str, answer: e.Answer) -> None:
