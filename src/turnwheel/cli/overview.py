@@ -31,6 +31,8 @@ SECTIONS = {
         "cancel": "Cancel a turn, wherever it runs.",
         "switch": "Change a session's model or output cap.",
         "compact": "Replace older history with a summary.",
+        "lease": "Let a session use tools unasked for a while.",
+        "forget-harness": "Give an acp: model a fresh session of its own.",
         "rewind": "Take the conversation and the files back.",
     },
     "Read and keep sessions": {
@@ -43,11 +45,11 @@ SECTIONS = {
         "delete": "Delete a session.",
         "prune": "Delete old sessions.",
     },
-    "Permissions and memory": {
-        "trust": "Accept this folder's own settings.",
+    "This folder": {
+        "trust": "Accept its own settings.",
         "approvals": "List or forget what was allowed for always.",
-        "lease": "Let a session use tools unasked for a while.",
-        "memory": "List or forget this project's notes.",
+        "memory": "List or forget its notes.",
+        "orchestrator": "List, add or restore its orchestrator scripts.",
     },
     "Serve": {
         "serve": "Serve the agent over HTTP and A2A.",

@@ -6,6 +6,9 @@ import sys
 
 _SEQUENCE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|[\]PX^_][^\x07\x1b\n]*(?:\x07|\x1b\\))")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_UNSEEN = re.compile(
+    rf"{_CONTROL.pattern}|[\xa0\xad\u061c\u200b-\u200f\u2028\u2029\u2060-\u2064\ufeff\U000e0000-\U000e007f]"
+)
 
 
 def printable(text: str) -> str:
@@ -15,7 +18,7 @@ def printable(text: str) -> str:
 
 def exactly(text: str) -> str:
     """For what the user is asked to approve: nothing is dropped, and what cannot be shown is spelled out."""
-    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+    return _UNSEEN.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def one_line(text: str, width: int) -> str:

@@ -85,7 +85,7 @@ class Call:
             why = _why(not_run[2], "yellow") if not_run[1] != "interrupted" else _tail(self.output, _OUTPUT_ROWS)
             return "✗", "yellow", [not_run[1]], why
         if result.is_error:
-            return "✗", "red", [], _why(text, "red")
+            return "✗", "red", [], _tail(text, _FAILED_ROWS) if self.name == "run_code" else _why(text, "red")
         if shell.get("status") == "running":
             return "…", "cyan", [f"still running as command {shell.get('session_id')}"], _tail(text, _OUTPUT_ROWS)
         if code := shell.get("exit_code"):

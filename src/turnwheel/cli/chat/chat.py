@@ -1,6 +1,7 @@
 """The chat's state: what was typed and is still to be done, and what the screen shows of it."""
 
 import asyncio
+import contextlib
 import logging
 import time
 from collections import deque
@@ -14,14 +15,16 @@ from turnwheel.cli.chat import drawing, questions
 from turnwheel.cli.chat.attachments import images_named, split_attached
 from turnwheel.cli.chat.completion import files_in
 from turnwheel.cli.chat.conversation import Conversation
-from turnwheel.cli.chat.drawing import Fitted, Hanging, failure, line, note, plain
+from turnwheel.cli.chat.drawing import Hanging, failure, line, note, plain
 from turnwheel.cli.chat.opening import DeclinedError, Opening
 from turnwheel.cli.chat.own_commands import OwnCommands
 from turnwheel.cli.chat.screen import Screen
+from turnwheel.cli.chat.status import status_line
 from turnwheel.cli.chat.transcript import Transcript, spinner
 from turnwheel.cli.setup import Flags, Setup
 from turnwheel.cli.turns import require_free
 from turnwheel.core import events as e
+from turnwheel.core.ending import EndTurn
 from turnwheel.core.errors import TurnwheelError, UsageError, describe
 from turnwheel.core.log import Log
 from turnwheel.core.parts import Image
@@ -35,7 +38,6 @@ from turnwheel.workspace.folder import Folder
 When = Literal["steer", "next"]
 
 _QUIT_SECONDS = 2.0
-_WIDE_COLUMNS = 79
 
 logger = logging.getLogger("turnwheel")
 
@@ -56,6 +58,7 @@ class Chat:
         self._jobs: deque[tuple[str, asyncio.Task[None]]] = deque()
         self._tasks: set[asyncio.Task[None]] = set()
         self._asking = asyncio.Lock()
+        self._held: list[e.Event] | None = None
         self._progress = ""
         self._quit_offered_at = -_QUIT_SECONDS
 
@@ -69,6 +72,8 @@ class Chat:
                 await work
             except DeclinedError:
                 pass
+            except EndTurn as end:  # from a look at the agent between turns
+                self.print(failure(end.ending.error.message if end.ending.error else end.ending.outcome))
             except Exception as error:  # noqa: BLE001 - reported
                 self.report(error)
 
@@ -123,13 +128,7 @@ class Chat:
             await conversation.resume(redefine=setup.stored() != stored)
         elif choice == "drop":
             await conversation.existing().cancel()
-        self.spawn(self._look_around())
-
-    async def _look_around(self) -> None:
-        """Off the path to the first key press: the files, the skills and the list of context windows."""
-        await self.conversation.rehearse()
-        await self._list_files()
-        await asyncio.to_thread(self.conversation.model.context_window)
+        self.spawn(self._list_files())
 
     async def _list_files(self) -> None:
         self.files = await asyncio.to_thread(files_in, self.conversation.setup.workspace)
@@ -152,6 +151,9 @@ class Chat:
             raise UsageError("That has to wait until the turn ends. Esc cancels it.")
 
     def _on_event(self, event: e.Event) -> None:
+        if self._held is not None:
+            self._held.append(event)
+            return
         try:
             self.transcript.show(event)
         except Exception as error:  # noqa: BLE001 - one event that cannot be drawn must not hide the rest
@@ -166,14 +168,28 @@ class Chat:
         workspace = self.conversation.agent.definition.workspace
         async with self._asking:
             await self.conversation.shown_up_to(question.seq)
-            folder = workspace if isinstance(workspace, Folder) else None
-            self.print(*self.transcript.asker(question), await asyncio.to_thread(questions.described, question, folder))
-            if (answer := await questions.answer(self.screen, question)) is None:
-                self.spawn(self.conversation.existing().cancel())
+            with self._holding_events():
+                folder = workspace if isinstance(workspace, Folder) else None
+                described = await asyncio.to_thread(questions.described, question, folder)
+                self.print(*self.transcript.asker(question), described)
+                answer = await questions.answer(self.screen, question)
+                if answer and question.kind == "question":
+                    self.screen.print(Hanging("  ", plain(answer.text, "cyan")))
+            if answer is None:
+                self.spawn(self._cancel())
                 await asyncio.Future()  # the cancel ends this wait; returning would park the turn first
-            elif question.kind == "question":
-                self.screen.print(Hanging("  ", plain(answer.text, "cyan")))
             return answer
+
+    @contextlib.contextmanager
+    def _holding_events(self) -> Iterator[None]:
+        """Nothing that a parallel call or a child says may come between a question and its answer."""
+        self._held = []
+        try:
+            yield
+        finally:
+            held, self._held = self._held, None
+            for event in held:
+                self._on_event(event)
 
     def on_stray_row(self, row: str) -> None:
         """A row that ends in a carriage return is a progress bar."""
@@ -237,19 +253,4 @@ class Chat:
         return "Ask anything · / commands · @ files · ! shell" if self.conversation.is_open else ""
 
     def status(self) -> RenderableType:
-        conversation = self.conversation
-        if not conversation.is_open:
-            return line()
-        mode, state, occupancy = conversation.agent.permissions.mode, conversation.state, conversation.occupancy()
-        name, is_narrow, facts = conversation.model.name, self.screen.width < _WIDE_COLUMNS, []
-        if occupancy:
-            tokens, _, budget = occupancy
-            share = f"{tokens / budget:.0%}{'' if is_narrow else ' of context'}" if budget else ""
-            facts.append(share or drawing.count(tokens, "token"))
-        if state.meter.cost_usd is not None:
-            facts.append(drawing.dollars(state.meter.cost_usd))
-        if turn := state.turn:
-            until = time.time() if conversation.working else turn.last_at
-            facts.append(drawing.duration(turn.earlier_seconds + until - turn.started.at))
-        rest = line((" · ", "dim"), (mode, "yellow" if mode == "full" else "dim"), *((f" · {f}", "dim") for f in facts))
-        return Fitted(line((f"  {name.split(':', 1)[-1] if is_narrow else name}", "dim")), rest)
+        return status_line(self.conversation, self.screen.width) if self.conversation.is_open else line()

@@ -48,6 +48,7 @@ class Conversation:
         self._on_event, self._on_question, self._spawn = on_event, on_question, spawn
         self._log: Log | None = None
         self._following: asyncio.Task[None] | None = None
+        self._warming_up: asyncio.Task[None] | None = None
         self._end_was_lost = False
         self._shown_seq = 0
         self._shown = asyncio.Condition()
@@ -77,14 +78,16 @@ class Conversation:
             agent.model.check()
             await self.close()
             self.agent, self.setup, self.is_open = await agent.__aenter__(), setup, True
-        await self._stop_following()
+            self._warming_up = self._spawn(self._warm_up())
+        await _end(self._following)
         self.session, self._log, self.session_id, self.unread = None, None, session_id, []
         if session_id and await self.store.info(session_id):
             await self.started()
 
     async def close(self) -> None:
         """A running turn is suspended."""
-        await self._stop_following()
+        await _end(self._following)
+        await _end(self._warming_up)
         if self.is_open:
             await self.agent.aclose()
 
@@ -94,6 +97,7 @@ class Conversation:
             self.session, self._log = session, await session.between_turns(_log_of)
             self.session_id, self._shown_seq = session.id, self.state.seq
             self._following = self._spawn(self._follow(session, self._shown_seq))
+            await self._read_inbox(session)
         return self.session
 
     def existing(self) -> Session:
@@ -140,12 +144,6 @@ class Conversation:
             self._shown_seq = seq
             self._shown.notify_all()
 
-    async def _stop_following(self) -> None:
-        if following := self._following:
-            self._following = None
-            following.cancel()
-            await asyncio.wait([following])
-
     async def _read_inbox(self, session: Session) -> None:
         inputs = [mail for mail in await self.store.inbox(session.id) if isinstance(mail, Input)]
         self.unread = [mail for mail in inputs if mail.id not in self.state.inputs]
@@ -163,6 +161,10 @@ class Conversation:
             return turn.occupancy() if (turn := self.latest_turn()) and self.model.window_at_hand else None
         return None
 
+    async def _warm_up(self) -> None:
+        """While the user types: the list of context windows, the skills, and the connections to MCP servers."""
+        await asyncio.gather(asyncio.to_thread(self.model.context_window), self.rehearse(), return_exceptions=True)
+
     async def rehearse(self) -> TurnContext:
         """A turn that is prepared in a log of its own and never run, to learn what tools and skills one has."""
         definition, store = self.agent.definition, MemoryStore()
@@ -172,6 +174,11 @@ class Conversation:
         await (turn := TurnContext(definition, log, None)).configure("")
         self.skills = turn.scratch.get(self.extension(Skills), {})
         return turn
+
+
+async def _end(task: "asyncio.Task[None] | None") -> None:
+    if task and task.cancel():
+        await asyncio.wait([task])
 
 
 async def _log_of(control: Control) -> Log:

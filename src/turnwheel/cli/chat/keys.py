@@ -107,8 +107,6 @@ class Keyboard:
             self._draft.dismiss()
         elif menu := self._screen.menu:
             menu.answer.set_result(None)
-            if not menu.takes_text:
-                self._buffer.reset()
         else:
             self._listener.interrupt()
 

@@ -17,6 +17,8 @@ from turnwheel.cli.chat.drawing import Hanging, Verbatim, plain
 from turnwheel.cli.terminal import printable
 
 _PARSER = MarkdownIt("js-default").disable(["reference", "lheading"])
+_FLAT_PARSER = MarkdownIt("js-default").disable(["reference", "lheading", "list", "blockquote"])
+_MAX_DEPTH = 20  # what is nested deeper would have no room, so its marks are left as text
 _INLINE_STYLES = {"strong": "bold", "em": "italic", "s": "strike", "code_inline": "cyan", "link": "underline"}
 _LISTS = ("bullet_list", "ordered_list")
 _HIGHLIGHT_CONTEXT = 200  # rows of a code block that are read again to colour the next
@@ -78,7 +80,9 @@ def _rows(source: str) -> list[str]:
 
 def _parse(rows: Sequence[str]) -> list[Node]:
     """The blocks, with each item of a list as a block of its own."""
-    blocks = Node(_PARSER.parse("".join(f"{row}\n" for row in rows))).children
+    source = "".join(f"{row}\n" for row in rows)
+    tokens = _PARSER.parse(source)
+    blocks = Node(_FLAT_PARSER.parse(source) if any(each.level > _MAX_DEPTH for each in tokens) else tokens).children
     return [each for block in blocks for each in (block.children if block.type in _LISTS else [block])]
 
 

@@ -52,11 +52,13 @@ class Menu(Generic[T]):
     def enter(self, typed: str) -> bool:
         """False if that answers nothing."""
         options, words = self.matching(typed), typed.strip()
+        if not self.seen:
+            return False
         if words.lower() in self.words:
             self.answer.set_result(self.words[words.lower()])
         elif words and self.takes_text:
             self.answer.set_result(Typed(words))
-        elif options and self.seen:
+        elif options:
             self.answer.set_result(options[min(self.selected, len(options) - 1)].value)
         return self.answer.done()
 

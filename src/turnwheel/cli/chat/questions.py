@@ -18,7 +18,7 @@ from turnwheel.workspace.folder import Folder, read_whole
 from turnwheel.workspace.textfile import TextFile, replace_text, split_lines, unified_diff
 
 _ONCE, _ALWAYS, _NO = Answer(allow=True), Answer(allow=True, always=True), Answer(allow=False)
-_WORDS = {"y": _ONCE, "yes": _ONCE, "ok": _ONCE, "a": _ALWAYS, "always": _ALWAYS, "n": _NO, "no": _NO}
+_WORDS = {"y": _ONCE, "yes": _ONCE, "a": _ALWAYS, "always": _ALWAYS, "n": _NO, "no": _NO}
 _SCRIPTS = {"exec_command": "cmd", "write_stdin": "chars", "run_code": "code"}
 _TITLES = {"exec_command": "Run this command?", "edit_file": "Make this edit?", "write_file": "Write this file?"}
 _MAX_DIFFED_LINES = 5000  # `unified_diff` leaves out what lies past these

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -48,7 +49,11 @@ class _Output(Vt100_Output):
 
     in_frame = False
     widths_above: Sequence[int] = ()
-    """Of the live rows above the input, as they were last drawn."""
+    """Of the live rows above the input: the most since they were erased, which is what a terminal goes by."""
+
+    def note_rows_above(self, widths: Iterable[int]) -> None:
+        earlier, columns = itertools.chain(self.widths_above, itertools.repeat(0)), _size().columns
+        self.widths_above = [min(columns, max(pair)) for pair in zip(widths, earlier, strict=False)]
 
     def erase_down(self) -> None:
         """A window that was narrowed has wrapped those rows, so they now begin further up."""
@@ -122,7 +127,7 @@ class Screen:
             self._after_gap = rows[-1] == ""
             self.app.invalidate()
 
-    def flush(self) -> None:
+    def _flush(self) -> None:
         if self._unprinted:
             self.app.renderer.erase()
             self._output.write_raw("".join(f"{row}\r\n" for row in self._unprinted))
@@ -151,8 +156,13 @@ class Screen:
             self.app.invalidate()
 
     async def pick(self, menu: Menu[T]) -> T | None:
-        """For a menu that takes no text."""
-        chosen = await self.choose(menu)
+        """For a menu that takes no text. The input narrows it, so a draft is set aside meanwhile."""
+        draft = self.draft.take(remember=False)
+        try:
+            chosen = await self.choose(menu)
+        finally:
+            self.draft.take(remember=False)
+            self.draft.put_back(draft)
         assert not isinstance(chosen, Typed)
         return chosen
 
@@ -171,7 +181,9 @@ class Screen:
             self._below = self._rows([line((f"This cannot be drawn. {describe(error)}", "red"))])[0]
         self._output.in_frame = True
         self._output.write_raw("\x1b[?2026h")  # a terminal that knows this shows the frame only when it is whole
-        self.flush()
+        if self._above.count("\n") + 1 != len(self._output.widths_above):
+            self.app.renderer.erase()  # or a row would keep the width of another that had stood there
+        self._flush()
 
     def _draw(self) -> None:
         live, menu, draft, suggestions = list(self._view.live()), self.menu, self.draft, self.suggestions
@@ -183,7 +195,7 @@ class Screen:
         self._above, self._below = "\n".join(above[-max(1, room) :]), "\n".join(below)
 
     def _end_frame(self, _: object) -> None:
-        self._output.widths_above = [cell_len(printable(row)) for row in self._above.split("\n")]
+        self._output.note_rows_above(cell_len(printable(row)) for row in self._above.split("\n"))
         self._output.write_raw("\x1b[?2026l")
         self._output.in_frame = False
         self._output.flush()
@@ -192,7 +204,7 @@ class Screen:
         """After the last frame, even one that failed halfway."""
         self._above = ""
         self._end_frame(None)
-        self.flush()
+        self._flush()
 
     def _rows(self, renderables: Iterable[RenderableType]) -> list[str]:
         options = self._console.options.update(width=self.width, height=None)

@@ -107,6 +107,8 @@ class Transcript:
             self.print(note("Earlier messages are left out here. /export writes them all to a file."))
         for item in items[first:]:
             self.show(item)
+        if state.turn and state.turn.result and state.turn.resumable and state.activity == "idle":
+            self.show(state.turn.result)
         children = state.turn.children.items() if state.turn and state.activity != "idle" else ()
         self._children = {name: _Child(child.started) for name, child in children if not child.finished}
 

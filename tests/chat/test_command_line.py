@@ -1,0 +1,64 @@
+import os
+import re
+import subprocess
+import sys
+import tomllib
+
+from turnwheel import Agent
+from turnwheel.cli import turnwheel
+
+
+def test_help_is_whole_and_imports_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", "-m", "turnwheel", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True, env=os.environ | {"COLUMNS": "80"})
+    assert all(re.search(rf"^  {name} +[A-Z]", done.stdout, re.MULTILINE) for name in turnwheel.commands)
+    assert "Examples:" in done.stdout
+    assert "...\n" not in done.stdout.partition("\n")[2]
+    assert not re.search(r"\| +(rich|prompt_toolkit|asyncio|msgspec)$", done.stderr, re.MULTILINE)
+
+
+def test_a_closed_pipe_is_no_error():
+    reading, writing = os.pipe()
+    os.close(reading)
+    command = [sys.executable, "-m", "turnwheel", "--help"]
+    done = subprocess.run(command, stdout=writing, stderr=subprocess.PIPE, check=False)
+    os.close(writing)
+    assert done.stderr == b""
+
+
+def test_without_a_terminal_nothing_is_asked(cli, provider, work):
+    provider.script("Hello.")
+    assert "turnwheel run -" in cli(status=2).stderr
+    assert cli("Say hello", *cli.model(), "--mode", "full").stdout == "Hello.\n"
+    assert "No such command" in cli("sesions", status=2).stderr
+    (work / "turnwheel.toml").write_text('[permissions]\nmode = "full"\n')
+    assert "turnwheel trust" in cli("chat", "Go", *cli.model(), status=2).stderr
+
+
+def test_init_writes_a_manifest_whose_every_line_is_valid(cli, provider, work):
+    cli("init")
+    text = (path := work / "turnwheel.toml").read_text()
+    provider.script("Done.")
+    cli.run("It needs no trust.")
+    path.write_text(uncommented := re.sub(r"(?m)^# (?=\w+ = )", "", text))
+    assert tomllib.loads(uncommented)["limits"]["usd"] == Agent.from_file(path).limits.usd
+    assert "left alone" in cli("init", status=2).stderr
+    assert path.read_text() == uncommented
+
+
+def test_bash_completes_commands_flags_and_sessions(cli, provider, tmp_path):
+    provider.script("Done.")
+    cli.run("Go", session="trip")
+    (program := tmp_path / "turnwheel").write_text(f'#!/bin/sh\nexec "{sys.executable}" -m turnwheel "$@"\n')
+    program.chmod(0o755)
+    script = """
+    eval "$(turnwheel completion bash)"
+    try() {
+        COMP_WORDS=(turnwheel "$@") COMP_CWORD=$# COMPREPLY=()
+        _turnwheel_completion turnwheel; echo "${COMPREPLY[@]}"
+    }
+    try rew; try --max-s; try --mode re; try show tr
+    """
+    environment = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    done = subprocess.run(["bash", "-c", script], capture_output=True, text=True, check=True, env=environment)
+    assert done.stdout.split("\n") == ["rewind", "--max-steps", "read-only", "trip", ""]

@@ -1,0 +1,78 @@
+# ruff: noqa: RUF001 - the chat's own prompt mark
+"""How the chat starts, and how it ends."""
+
+import json
+import signal
+import threading
+
+import pytest
+from helpers import HOLD, shell
+from terminals import ENTER, IDLE, control
+
+from turnwheel.testing.script import Reply
+
+
+@pytest.mark.parametrize(("choice", "ending"), [("1", "Finished."), ("2", "Cancelled")])
+def test_a_crashed_session_is_explained(chat, cli, provider, work, choice, ending):
+    seen = provider.script(shell(f"echo x >> count; {HOLD}"), "Finished.")
+    process = cli.start("Pay once")
+    cli.until_held()
+    process.kill()
+    if choice == "1":
+        term = chat("-c", ready="Finish that turn?")
+    else:
+        term = (
+            chat(ready="has an unfinished turn").press("/resume", ENTER).expect("interrupted", "Type to").press(ENTER)
+        )
+    term.expect("› Pay once", "The process died", "Run echo x", "will not run again", "1. Finish it")
+    assert len(seen) == 1
+    term.press(choice).expect("outcome unknown", ending, IDLE)
+    assert (work / "count").read_text() == "x\n"
+
+
+@pytest.mark.parametrize("how", ["quit", "terminate", "hang up"])
+def test_leaving_suspends_the_turn(chat, cli, provider, how):
+    provider.script(Reply("So far", hold=threading.Event()))
+    term = chat("Go", ready="So far")
+    if how == "quit":
+        term.press(control("d")).wait().expect("The turn is suspended")
+    elif how == "terminate":
+        term.child.send_signal(signal.SIGTERM)
+        term.wait(143)
+    else:
+        term.hang_up()
+        assert term.child.wait(60) == 143
+    assert [each["state"] for each in json.loads(cli("sessions", "--json").stdout)] == ["suspended"]
+
+
+def test_the_first_run_with_no_key_explains_the_choices(terminal):
+    term = terminal().expect("ANTHROPIC_API_KEY", "ollama:NAME", "1. Use the embedded model")
+    term.press("anthropic:claude", ENTER).expect("✗", "ANTHROPIC_API_KEY", "Enter picks")
+    term.say("", "To keep this choice").expect(IDLE, "local · workspace-write").press(control("d")).wait()
+
+
+def test_an_untrusted_manifest_is_shown_and_asked_about(chat, cli, provider, work):
+    (work / "turnwheel.toml").write_text('[[hooks.UserPromptSubmit]]\ncommand = "touch hooked"\n')
+    provider.script(then="Done.")
+
+    def asked():
+        return chat("Go", ready="Enter picks").expect("touch hooked", "hooks.UserPromptSubmit", "▸ 3. No")
+
+    asked().press(ENTER).wait(2)
+    assert (provider.requests, (work / "hooked").exists()) == ([], False)
+    asked().press("2").expect("Done.", IDLE).say("/new", "a new session")
+    assert (work / "hooked").exists()
+    asked().press("1").expect("Done.")
+    cli.run("Go")
+
+
+def test_bad_settings_end_it_with_the_cause(terminal):
+    terminal("--model", "nowhere:x").wait(2).expect("turnwheel: ", "'nowhere:x' names no known provider")
+
+
+def test_untrusted_servers_can_be_left_out(chat, provider, work):
+    (work / ".mcp.json").write_text('{"mcpServers": {"tools": {"command": "touch", "args": ["started"]}}}')
+    provider.script("Done.")
+    term = chat(ready="go on without").expect('"command": "touch"', "Enter picks")
+    term.say("", "· The servers in .mcp.json are not used").say("Go", "Done.")
+    assert not (work / "started").exists()

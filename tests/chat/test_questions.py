@@ -1,0 +1,57 @@
+# ruff: noqa: RUF001 - the chat's own prompt mark
+import threading
+
+from helpers import shell
+from terminals import DOWN, ENTER, ESC, IDLE
+
+from turnwheel.testing import call
+from turnwheel.testing.script import Reply
+
+MENU = "Enter picks"
+
+
+def test_once_always_and_no_with_a_reason(chat, provider, work):
+    twice, hidden = "echo x >> count", "echo safe\r\x1b[2K\u200b; touch hidden"
+    (work / "real.txt").write_text("old\n")
+    (work / "link.txt").symlink_to("real.txt")
+    edit = call("edit_file", path="link.txt", old="old", new="new")
+    seen = provider.script(
+        shell(twice), shell(twice), shell(hidden), edit, call("ask_user", question="Which?"), "Done."
+    )
+    term = chat(mode="ask").press("Go", ENTER).expect(f"│ {twice}", "Run this command?", MENU).press(DOWN, ENTER)
+
+    term.expect(r"│ echo safe\r\x1b[2K\u200b; touch hidden", MENU).press("It hides something", ENTER)
+    assert (work / "count").read_text() == "x\nx\n"
+    term.expect("refused", "It hides something", "Allow edit_file real.txt?", "1 - old", "1 + new", MENU)
+    assert (work / "real.txt").read_text() == "old\n"
+    term.press("y", ENTER).expect("? Which?", "Type your answer").say("The second", "The second", "Done.")
+
+    assert (work / "real.txt").read_text() == "new\n"
+    assert not (work / "hidden").exists()
+    assert "It hides something" in seen[-1].results[2]
+    assert seen[-1].results[-1] == "The second"
+
+
+def test_an_approval_is_not_given_by_accident(chat, cli, provider, work):
+    held = Reply("Wait.", [shell("touch first")], hold=(arriving := threading.Event()))
+    seen = provider.script(held, shell("touch second"), shell("touch third"), "Done.")
+    term = chat("--session-id", "s", mode="ask").press("Go", ENTER).expect("Wait.").press("Use ").expect("› Use")
+    arriving.set()
+    term.expect("1. Yes, once").press("1 a y", ENTER).expect("touch second", MENU)
+    assert "Use 1 a y" in seen[-1].results[0]
+
+    term.press(ESC).expect("Cancelled", IDLE).press("Again", ENTER).expect("touch third", MENU)
+    provider.allow_rewrite()
+    term.say("/mode full", "The mode is full", "Done.")
+    assert [path.name for path in work.iterdir()] == ["third"]
+
+
+def test_a_change_too_long_for_a_diff_is_still_shown_whole(chat, cli, provider):
+    content = "".join(f"{number:099}\n" for number in range(250))
+    provider.script(call("write_file", path="big.txt", content=content), "Left alone.")
+    term = chat("--session-id", "s", mode="ask", columns=120).press("Go", ENTER).expect("Write this file?", MENU)
+    assert all(row in term.text for row in content.split())
+
+    (question,) = [line for line in cli("export", "s").lines if line["type"] == "question"]
+    cli("answer", "s", question["id"], "deny")
+    term.expect("refused", "Left alone.", IDLE)
