@@ -43,6 +43,7 @@ class Postgres:
 
     def start(self):
         command = [self.programs / "postgres", "-D", "data", "-h", "127.0.0.1", "-p", str(self.port), "-k", ""]
+        command.append("-F")  # no fsync: only the server is crashed here, never the machine
         with (self.folder / "log").open("a") as log:
             self.process = subprocess.Popen(command, stdout=log, stderr=log, **self._as)
         wait_for(self._answers, 60)

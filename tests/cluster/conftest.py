@@ -1,0 +1,14 @@
+import uuid
+
+import pytest
+from backends import postgres, temporal  # noqa: F401
+
+
+@pytest.fixture
+def url(postgres):  # noqa: F811
+    return postgres.new_database()
+
+
+@pytest.fixture
+def queue():
+    return f"queue-{uuid.uuid4()}"
