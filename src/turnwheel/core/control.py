@@ -162,9 +162,8 @@ class Control:
 
 async def cancel_children(log: Log) -> None:
     """End those of the latest turn that are unfinished, which takes no driver."""
-    children = log.state.turn.children if log.state.turn else {}
-    for child_id in [name for name, child in children.items() if child.finished is None]:
+    for child_id in log.state.turn.unfinished_children if log.state.turn else ():
         info = await log.store.info(child_id)
-        if info and info.parent == log.id:  # a fork's log names the children of its original
+        if info and info.parent == log.id:  # a remote child has no session here
             await Control(Log(log.store, child_id, log.secrets)).post(Stop("cancelled", "parent"))
         await log.append(e.ChildFinished(child_id, "cancelled"))

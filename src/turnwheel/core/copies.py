@@ -41,6 +41,8 @@ class Copy:
             return
         for result in list(close_calls(turn, ending)):
             self.add(result)
+        for child_id in turn.unfinished_children:
+            self.add(e.ChildFinished(child_id, "cancelled"))
         if self.state.activity != "idle":
             self.add(result_of(turn, ending))
 

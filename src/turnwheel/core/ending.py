@@ -84,6 +84,10 @@ def mail_closed_by(ending: Ending, inbox: Sequence[Mail]) -> list[Mail]:
     return [*stops, *(mail for at, mail in inputs if at < (cancel or 0) or mail.when == "steer")]
 
 
+def _handed_back(mail: Input) -> e.Undelivered:
+    return e.Undelivered(mail.id, mail.text, mail.images, mail.turn_id if mail.when == "next" else "")
+
+
 def result_of(turn: TurnState, ending: Ending, closed: Sequence[Mail] = (), **report: Any) -> e.Result:
     answer = turn.answer
     truncated = answer is not None and answer.stop == "length" and not answer.calls
@@ -96,6 +100,6 @@ def result_of(turn: TurnState, ending: Ending, closed: Sequence[Mail] = (), **re
         "refused_calls": turn.refused_calls,
         "files_changed": list(turn.files_changed),
         "questions": turn.questions,
-        "undelivered": [e.Undelivered(mail.id, mail.text, mail.images) for mail in closed if isinstance(mail, Input)],
+        "undelivered": [_handed_back(mail) for mail in closed if isinstance(mail, Input)],
     }
     return e.Result(ending.outcome, error=ending.error, cause=ending.cause, phase=ending.phase, **fields | report)

@@ -417,6 +417,8 @@ class Undelivered(Struct, frozen=True, omit_defaults=True):
     id: str
     text: str
     images: list[Image] = []
+    turn_id: str = ""
+    """Of the turn that it was queued to start. A steer has none."""
 
 
 class Result(BaseEntry, frozen=True, omit_defaults=False):

@@ -116,6 +116,10 @@ class TurnState:
         return [*own, *(question for child in self.children.values() for question in child.questions.values())]
 
     @property
+    def unfinished_children(self) -> list[str]:
+        return [child_id for child_id, child in self.children.items() if child.finished is None]
+
+    @property
     def goal(self) -> str:
         return self.inputs[0].text if self.inputs else ""
 

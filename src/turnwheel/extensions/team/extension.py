@@ -146,17 +146,19 @@ class Teamwork(Extension):
         return child
 
     def _require_room(self, turn: TurnContext, task: str) -> None:
-        limits, children = self._limits, turn.progress.children.values()
+        limits = self._limits
         if not task.strip() or len(task) > MAX_PROMPT_CHARS:
             raise ToolError(f"A task has from 1 to {MAX_PROMPT_CHARS:,} characters.")
-        if len(children) >= limits.children:
+        if len(turn.progress.children) >= limits.children:
             raise ToolError(f"A turn may start {limits.children} children. Do this part yourself.")
-        if sum(child.finished is None for child in children) >= limits.at_once:
+        if len(turn.progress.unfinished_children) >= limits.at_once:
             raise ToolError(f"{limits.at_once} children are at work, which is the limit. Wait for their answers first.")
 
     # The seams
 
     async def around_turn(self, turn: TurnContext, proceed: Callable[[], Awaitable[Ending]]) -> Ending:
+        for secret in (secret for worker in self._workers.values() for secret in worker.secrets()):
+            turn.log.secrets.add(secret)
         crew = turn.scratch[self] = Crew(turn)
         for child in turn.progress.children.values():
             if child.started.background:  # the others are found again by their calls

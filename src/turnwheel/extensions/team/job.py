@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 from msgspec.structs import replace
@@ -71,6 +71,10 @@ class Worker(ABC):
 
     async def __aexit__(self, *exception: object) -> None:  # noqa: B027 - not every worker holds resources
         """Release what it holds, as the agent closes."""
+
+    def secrets(self) -> Iterable[str | None]:
+        """To be kept from the log and from commands, as a model's key is."""
+        return ()
 
     @abstractmethod
     async def work(self, job: Job) -> e.Result:
