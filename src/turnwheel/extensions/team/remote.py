@@ -1,0 +1,163 @@
+"""A member that runs elsewhere, and is reached over A2A."""
+
+import asyncio
+import contextlib
+import importlib.util
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, NamedTuple
+
+from turnwheel.core import events as e
+from turnwheel.core.errors import UsageError, missing_extra
+from turnwheel.core.text import stable_id
+from turnwheel.core.tool import Effect
+from turnwheel.extensions.team.job import Job, Worker, first_of
+from turnwheel.extensions.team.settings import Member
+from turnwheel.models.placeholders import secrets_in
+
+if TYPE_CHECKING:
+    from turnwheel.extensions.team.remote_link import Link, Status
+
+PATIENCE_SECONDS = 60.0
+"""For a member that has the task to come back, as after a restart."""
+_CANCEL_SECONDS = 3.0  # within the grace that a cancelled turn has
+_PAUSES = (0.05, 2.0)  # the first and the longest
+_TOPIC = "remote_tasks"
+
+
+class MemberError(Exception):
+    """The message says what the member did, and follows its name."""
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+    @property
+    def may_pass(self) -> bool:
+        return self.code in ("member_busy", "member_unreachable")
+
+
+class RemoteWorker(Worker):
+    def __init__(self, member: Member, seconds: float) -> None:
+        if importlib.util.find_spec("a2a") is None:
+            raise UsageError(missing_extra("A remote member", "serve"))
+        if not (member.url or "").lower().startswith(("http://", "https://", "${")):
+            raise UsageError("A member's `url` starts with http:// or https://.")
+        self.description = member.description
+        self.effects = frozenset({Effect.WRITE_EXTERNAL, *([Effect.CREDENTIALED_NETWORK] if member.headers else [])})
+        self._member = member
+        self._seconds = seconds
+
+    def secrets(self) -> Iterable[str | None]:
+        return secrets_in(self._member.url or "", self._member.headers.items())
+
+    async def work(self, job: Job) -> e.Result:
+        for secret in self.secrets():  # a variable may have changed since the turn began
+            job.turn.log.secrets.add(secret)
+        # The SDK takes a second to import, which other sessions must not wait for.
+        module = await asyncio.to_thread(importlib.import_module, "turnwheel.extensions.team.remote_link")
+        try:
+            async with module.Link(self._member) as link:
+                return await _Errand(job, link, self._seconds).run()
+        except MemberError as error:
+            outcome: e.Outcome = "deadline" if error.code == "member_timeout" else "failed"
+            return e.Result(outcome, error=e.Failure(error.code, f"{job.child.started.member} {error}"))
+
+
+class _Kept(NamedTuple):
+    """What the parent's log has of a job, from just before its task is sent."""
+
+    deadline: float
+    """On the turn's own clock, which stops while the turn is parked or suspended."""
+    task_id: str = ""
+
+
+class _Errand:
+    """One job, followed until its task ends, its time is up, or the parent stops it."""
+
+    def __init__(self, job: Job, link: "Link", seconds: float) -> None:
+        self._job, self._turn, self._link, self._seconds = job, job.turn, link, seconds
+        stored = job.turn.records(_TOPIC).get(job.id)
+        self._kept = _Kept(**stored) if stored else _Kept(job.turn.elapsed + seconds)
+        self._sending: asyncio.Task[Status] | None = None
+        self._answered: set[str] = set()
+        self._outage: tuple[float, MemberError] | None = None
+
+    async def run(self) -> e.Result:
+        job, following = self._job, asyncio.create_task(self._follow())
+        try:
+            await first_of(following, job.stopping, asyncio.sleep(self._kept.deadline - self._turn.elapsed))
+            if following.done():
+                return following.result()
+            following.cancel()
+            await asyncio.wait([following])
+            if not job.stopping.done():
+                late = MemberError("member_timeout", f"timed out: it had not finished in {self._seconds:g} seconds.")
+                raise self._outage[1] if self._outage else late
+            pauses = job.stopping.result().pauses
+            await self._leave(cancel=not pauses)
+            return e.Result("suspended" if pauses else "cancelled")
+        except MemberError:
+            await self._leave(cancel=True)
+            raise
+        finally:
+            for task in filter(None, (following, self._sending)):
+                task.cancel()
+
+    async def _leave(self, *, cancel: bool) -> None:
+        """A task that is being sent is waited for, since it can be neither cancelled nor found again without its id."""
+        try:
+            async with asyncio.timeout(_CANCEL_SECONDS):
+                with contextlib.suppress(MemberError):
+                    await (self._sending or asyncio.sleep(0))
+                if cancel and self._kept.task_id:
+                    await self._link.cancel(self._kept.task_id)
+        except (MemberError, TimeoutError):
+            if cancel:
+                name = self._job.child.started.member
+                await self._turn.notice(f"{name} could not be told to cancel, and may still work.", "member_not_told")
+
+    async def _keep(self, kept: _Kept) -> None:
+        self._kept = kept
+        await self._turn.record(_TOPIC, self._job.id, kept._asdict())
+
+    async def _send(self) -> "Status":
+        """If the process dies before the task's id is kept, the same message id asks the member for the same task."""
+        await self._keep(self._kept)
+        status = await self._link.send(self._job.id, self._job.child.started.task)
+        await self._keep(self._kept._replace(task_id=status.task_id))
+        return status
+
+    async def _follow(self) -> e.Result:
+        if not self._kept.task_id:
+            await self._link.connect()
+            self._sending = asyncio.create_task(self._send())
+            if result := (await asyncio.shield(self._sending)).result:
+                return result
+        pause, longest = _PAUSES
+        while True:
+            try:
+                status = await self._link.status(self._kept.task_id)
+                self._outage = None
+                if status.result:
+                    return status.result
+                if status.question:
+                    await self._pass_up(status, status.question)
+                else:
+                    await self._link.changed(self._kept.task_id)
+            except MemberError as error:
+                self._outage = self._outage or (self._turn.elapsed, error)
+                if not error.may_pass or self._turn.elapsed > self._outage[0] + PATIENCE_SECONDS:
+                    raise
+            await asyncio.sleep(pause)
+            pause = min(1.5 * pause, longest)
+
+    async def _pass_up(self, status: "Status", asked: e.Question) -> None:
+        """An answer may be days in coming, so it is sent only once the task is seen to ask the same still."""
+        job, question_id = self._job, stable_id(self._job.id, asked.id, asked.prompt, length=8)
+        if question_id not in job.child.answers:
+            started = job.child.started
+            prompt, call_id = f"{started.member} asks: {asked.prompt}", started.parent_call_id or ""
+            await job.ask(e.Question(question_id, asked.kind, prompt, call_id, asked.tool, asked.arguments))
+        elif question_id not in self._answered:
+            await self._link.answer(f"{job.id}-{question_id}", status, job.child.answers[question_id])
+            self._answered.add(question_id)

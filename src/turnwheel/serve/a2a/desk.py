@@ -1,0 +1,213 @@
+"""What a caller can do to tasks, in terms of the service. It knows nothing of the SDK."""
+
+import asyncio
+import contextlib
+import re
+import weakref
+from collections.abc import AsyncIterator, Collection, Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from turnwheel.core import events as e
+from turnwheel.core.control import Control
+from turnwheel.core.errors import SessionNotFoundError, UsageError
+from turnwheel.core.inbox import Decision, Input
+from turnwheel.core.parts import Image
+from turnwheel.core.questions import answer_to
+from turnwheel.core.runner import Runner
+from turnwheel.core.session import split_prompt
+from turnwheel.core.store import SessionInfo
+from turnwheel.core.text import fenced, shorten, stable_id
+from turnwheel.serve.a2a.tasks import ANSWERS, WITHDRAWN, Context, Task
+from turnwheel.serve.callers import Caller
+from turnwheel.serve.errors import NotFoundError
+from turnwheel.serve.service import MAX_KEY_CHARS, Service
+
+_CONTEXT_ID = re.compile(r"[\w.:@=+-]{1,128}", re.ASCII)
+_ID_CHARS = 16
+_VERDICT = re.compile(
+    r"(?P<yes>allow|yes)[.!]?|(?P<always>always)[.!]?|(?:deny|no)\b[\s:,.;!-]*(?P<why>.*)", re.I | re.S
+)
+
+
+class WrongStateError(Exception):
+    """The task is in no state for that."""
+
+
+class Letter(NamedTuple):
+    """A caller's message."""
+
+    id: str
+    context_id: str
+    task_id: str
+    text: str
+    images: Sequence[Image]
+    answer: e.Answer | None
+    """If it answers a question in data."""
+
+
+class Found(NamedTuple):
+    context: Context
+    task: Task
+
+
+class Desk:
+    def __init__(self, service: Service, trusted: Collection[str]) -> None:
+        self.service = service
+        self._trusted = frozenset(trusted)
+        self._replying: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
+
+    # Contexts
+
+    def context_id(self, caller: Caller, session_id: str) -> str:
+        return session_id.removeprefix(self._namespace(caller))
+
+    def _namespace(self, caller: Caller) -> str:
+        """It goes before an id that a caller chose, so that two callers can choose the same."""
+        return stable_id(self.service.name, caller.name, length=_ID_CHARS) + "."
+
+    async def _session_of(self, caller: Caller, context_id: str) -> SessionInfo | None:
+        for session_id in (self._namespace(caller) + context_id, context_id) if context_id.isprintable() else ():
+            with contextlib.suppress(NotFoundError):
+                return await self.service.info(caller, session_id)
+        return None
+
+    async def _session_for(self, caller: Caller, letter: Letter) -> SessionInfo:
+        if not letter.context_id:  # the same message must find the same session
+            return await self.service.create(caller, stable_id(self._namespace(caller), letter.id, length=_ID_CHARS))
+        if info := await self._session_of(caller, letter.context_id):
+            return info
+        if not _CONTEXT_ID.fullmatch(letter.context_id):
+            raise UsageError("A contextId has at most 128 letters, digits and . _ - : @ = +. Leave it out to get one.")
+        return await self.service.create(caller, self._namespace(caller) + letter.context_id)
+
+    async def _read(self, info: SessionInfo) -> Context:
+        return await Context.read(self.service.agent.store, info)
+
+    # Reading
+
+    async def find(self, caller: Caller, task_id: str) -> Found:
+        session_id, _, turn_id = task_id.rpartition(".")
+        with contextlib.suppress(NotFoundError, SessionNotFoundError):
+            context = await self._read(await self.service.info(caller, session_id)) if task_id.isprintable() else None
+            if context and turn_id in context.tasks:
+                return Found(context, context.tasks[turn_id])
+        raise NotFoundError(f"There is no task {shorten(task_id, 80)!r} for this token.")
+
+    async def tasks(self, caller: Caller, context_id: str) -> AsyncIterator[Task]:
+        """All of the caller's, or those of one context."""
+        wanted = [await self._session_of(caller, context_id)] if context_id else await self.service.sessions(caller)
+        for info in filter(None, wanted):
+            with contextlib.suppress(SessionNotFoundError):  # it has just been deleted
+                for task in (await self._read(info)).tasks.values():
+                    yield task
+            await asyncio.sleep(0)  # SQLite never waits, and running turns must not wait for a long list
+
+    # Sending
+
+    async def accept(self, caller: Caller, letter: Letter) -> Found:
+        """Start a task, or answer or steer one. A message id that has been seen adds nothing."""
+        if not (letter.id.isprintable() and len(letter.id) <= MAX_KEY_CHARS):
+            raise UsageError(f"A messageId is 1 to {MAX_KEY_CHARS} printable characters.")
+        split_prompt(letter.text, letter.images)
+        if letter.task_id:
+            async with self._replying.setdefault(letter.task_id, asyncio.Lock()):
+                return await self._reply(caller, letter)
+        context = await self._read(await self._session_for(caller, letter))
+        if task := context.task_of(letter.id):
+            return Found(context, task)
+        return await self._send(caller, context.info, letter)
+
+    async def _reply(self, caller: Caller, letter: Letter) -> Found:
+        context, task = await self.find(caller, letter.task_id)
+        if letter.context_id not in ("", task.session_id, self.context_id(caller, task.session_id)):
+            raise UsageError(f"Task {task.id} is in another context. Leave the contextId out.")
+        seen = context.task_of(letter.id)
+        if seen and not (task.questions and task.questions[0].id == context.answered.get(letter.id)):
+            return Found(context, seen)
+        if task.state == "input_required":
+            await self._answer(caller, task, letter)
+            return await self.find(caller, task.id)
+        if task.has_ended:
+            raise WrongStateError(f"Task {task.id} has ended. For a new one in its context, leave the taskId out.")
+        if task.state == "submitted":
+            raise WrongStateError(f"Task {task.id} is queued, and takes no message until it starts.")
+        if letter.answer and letter.answer.question_id:
+            raise WrongStateError(f"Task {task.id} is not waiting for an answer.")
+        return await self._send(caller, context.info, letter)
+
+    def _trusts(self, caller: Caller) -> bool:
+        return caller.admin or caller.name in self._trusted
+
+    async def _send(self, caller: Caller, info: SessionInfo, letter: Letter) -> Found:
+        accepted = await self.service.send(
+            caller,
+            info.id,
+            letter.text,
+            images=letter.images,
+            when="steer" if letter.task_id else "next",
+            origin="user" if self._trusts(caller) else "event",
+            key=letter.id,
+        )
+        context = await self._read(await self.service.info(caller, info.id))
+        return Found(context, context.task_of(letter.id) or context.tasks[accepted.turn_id])
+
+    async def _answer(self, caller: Caller, task: Task, letter: Letter) -> None:
+        question = task.questions[0]
+        answer = _answer_in(letter, question)
+        # The runtime shows a refusal's reason and the answer to `ask_user` outside any fence, as the user's own words.
+        unfenced = answer.allow is False or question.tool == "ask_user"
+        if answer.text and unfenced and self.service.agent.definition.fence and not self._trusts(caller):
+            answer = replace(answer, text=fenced(answer.text, "event"))
+        record = e.Record(ANSWERS, letter.id, {"turn": task.turn_id, "question": question.id, "text": letter.text})
+        session = await self.service.open(caller, task.session_id)
+        await session.between_turns(lambda control: control.post(Decision(record)))
+        await self.service.answer(
+            caller, task.session_id, question.id, allow=answer.allow, always=answer.always, text=answer.text
+        )
+
+    # Cancelling
+
+    async def cancel(self, caller: Caller, task_id: str) -> Task:
+        context, task = await self.find(caller, task_id)
+        if task.state == "submitted" and any(
+            each.state in ("working", "input_required") for each in context.tasks.values()
+        ):
+            session = await self.service.open(caller, task.session_id)
+            await session.between_turns(lambda control: _withdraw(control, context.queued[task.turn_id]))
+        elif not task.has_ended:
+            await self.service.cancel(caller, task.session_id)
+        task = (await self.find(caller, task_id)).task
+        if task.state == "canceled":
+            return task
+        if task.has_ended:
+            raise WrongStateError(f"Task {task.id} has already ended.")
+        raise WrongStateError(
+            f"Task {task.id} is queued behind one that is not running here. Cancel that one, or wait."
+        )
+
+
+async def _withdraw(runner: Control, queued: Input) -> None:
+    """Only the process that runs the session can take one input out of its queue."""
+    assert isinstance(runner, Runner)
+    log = runner.log
+    await runner.abandon(queued, "user")
+    if queued not in await log.store.inbox(log.id):
+        await log.refresh()
+        if queued.id not in log.state.inputs:
+            record = e.Record(WITHDRAWN, queued.turn_id, {"input": queued.id, "text": queued.text})
+            await (log.append(record) if log.owned else runner.post(Decision(record)))
+
+
+def _answer_in(letter: Letter, question: e.Question) -> e.Answer:
+    """Words that merely begin with a yes, such as "yes, but not in production", approve nothing."""
+    if letter.images:
+        raise UsageError("An answer cannot hold an image. Send words.")
+    if letter.answer and letter.answer.question_id not in ("", question.id):
+        raise UsageError(f"The task is waiting on question {question.id}, not on the one that this answers.")
+    if letter.answer or question.kind == "question":
+        return answer_to(question, letter.answer or letter.text)
+    if not (verdict := _VERDICT.fullmatch(letter.text.strip())):
+        raise UsageError(f"The task asks for approval of {question.tool}. Answer `allow`, or `deny` with any reason.")
+    return e.Answer(allow=verdict["why"] is None, always=bool(verdict["always"]), text=verdict["why"] or "")
