@@ -17,7 +17,8 @@ def test_before_the_first_turn_nothing_is_sent_or_stored(chat, cli, provider):
     term.say("/tools", "/tools", "edit_file", "Replace the text").say("/cost", "Input tokens").say("/diff", "no file")
     term.say("/ps", "no command running").say("/fork", "Nothing has been said").say("/resume", "no other session")
     term.say("/mode wild", "There is no mode 'wild'").say("/model nope", "There is no model 'nope'")
-    term.say(f"/mode re{TAB}", "The mode is read-only").expect(IDLE, "· read-only")
+    term.say("/model openai-chat:other", "from the next request")
+    term.say(f"/mode re{TAB}", "The mode is read-only").expect(IDLE, "openai-chat:other · read-only")
     term.press("/mode", ENTER).expect("Which mode?").press(ESC).expect(IDLE).say("/new now", "takes nothing")
     term.press("/rewnid", ENTER).expect("the nearest is /rewind", "› /rewnid").press(
         control("c"), "/quit", ENTER
@@ -53,8 +54,10 @@ def test_sessions_and_models(chat, provider):
     seen = provider.script("Alpha " * 900, "Beta.", "Gamma.", Error(401, "No."), "Delta.", "Summary.", "Epsilon.")
     term = chat("--session-id", "s").say("About apples", "Alpha")
     term.say("/fork", "a copy").say("In the copy", "Beta.")
-    term.say("/new", "a new session").say("About pears", "Gamma.")
-    assert seen[-1].texts("user") == ["About pears"]
+    term.say("/model openai-chat:kept", "openai-chat:kept from").say("/new", "a new session").say(
+        "About pears", "Gamma."
+    )
+    assert (seen[-1].model, seen[-1].texts("user")) == ("kept", ["About pears"])
 
     term.say("/resume s", "Session s, with 1 turn", "About apples", "Alpha")
     term.say("/model openai-chat:other", "The model is openai-chat:other").say("Back", "401", "/retry goes on")

@@ -39,7 +39,7 @@ def test_enter_steers_tab_queues_and_escape_hands_back_what_was_unread(chat, cli
     seen = provider.script(shell(HOLD), "Steered.", "Second turn.", Reply("Half a th", hold=threading.Event()))
     term = chat().press("Go", ENTER)
     cli.until_held()
-    term.press("Later", TAB, "Now", ENTER).expect("queued: Later", "steer: Now")
+    term.press("@nowhere", TAB, control("c"), "Later", TAB, "Now", ENTER).expect("queued: Later", "steer: Now")
     (work / "release").touch()
     term.expect("› Now", "Steered.", "› Later", "Second turn.", IDLE)
     assert [request.texts("user") for request in seen[1:]] == [["Go", "Now"], ["Go", "Now", "Later"]]

@@ -49,8 +49,7 @@ async def model(chat: Chat, name: str) -> None:
         name = chosen.text if isinstance(chosen, Typed) else chosen
     definition = conversation.agent.definition
     name = DEFAULT_MODEL if name == definition.models.default.name else name
-    definition.check_switch(e.ModelSwitched("user", name))  # before a session is made for it
-    await (await conversation.started()).switch_model(name)
+    await conversation.switch_model(name)
     chat.print(note(f"The model is {definition.models.get(name).name} from the next request on."))
 
 
@@ -99,10 +98,8 @@ async def retry(chat: Chat, _: str) -> None:
 
 async def new(chat: Chat, _: str) -> None:
     chat.require_idle()
-    earlier, switched = chat.conversation.session, chat.conversation.state.model
+    earlier = chat.conversation.session
     await chat.enter(None)
-    if switched and switched != DEFAULT_MODEL:
-        await (await chat.conversation.started()).switch_model(switched)
     chat.print(note("This is a new session." + (f" /resume {earlier.id} goes back." if earlier else "")))
 
 

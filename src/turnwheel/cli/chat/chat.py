@@ -207,7 +207,7 @@ class Chat:
         """Stop what the user started last: their own command, or else the turn."""
         if not self.conversation.is_open:
             self.quit()
-        elif self._jobs and self._jobs[0][0].startswith(("!", "/")):
+        elif self._jobs and self._jobs[0][0].startswith(("!", "/compact")):  # others must not be left half done
             self._jobs[0][1].cancel()
         elif self.busy:
             self.enqueue("", self._cancel)

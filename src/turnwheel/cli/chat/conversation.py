@@ -47,6 +47,7 @@ class Conversation:
         self.skills: dict[str, Skill] = {}
         self._on_event, self._on_question, self._spawn = on_event, on_question, spawn
         self._log: Log | None = None
+        self._unstarted = State()
         self._following: asyncio.Task[None] | None = None
         self._warming_up: asyncio.Task[None] | None = None
         self._end_was_lost = False
@@ -55,7 +56,7 @@ class Conversation:
 
     @property
     def state(self) -> State:
-        return self._log.state if self._log else State()
+        return self._log.state if self._log else self._unstarted
 
     @property
     def working(self) -> bool:
@@ -72,7 +73,7 @@ class Conversation:
         return next((each for each in self.agent.definition.seams.all if isinstance(each, kind)), None)
 
     async def open(self, setup: Setup, session_id: str | None) -> None:
-        """Go to a session, or to none yet. The agent is kept, with its running commands, unless its settings differ."""
+        """Go to a session. The agent is kept unless its settings differ, and a new session keeps the chosen model."""
         if not self.is_open or setup != self.setup:
             agent = setup.agent(self.store, on_question=self._on_question)
             agent.model.check()
@@ -80,9 +81,12 @@ class Conversation:
             self.agent, self.setup, self.is_open = await agent.__aenter__(), setup, True
             self._warming_up = self._spawn(self._warm_up())
         await _end(self._following)
+        chosen = self.state.model
         self.session, self._log, self.session_id, self.unread = None, None, session_id, []
-        if session_id and await self.store.info(session_id):
-            await self.started()
+        is_stored = session_id is not None and await self.store.info(session_id) is not None
+        self._unstarted.model = None if is_stored else chosen
+        if is_stored:
+            await self._started()
 
     async def close(self) -> None:
         """A running turn is suspended."""
@@ -91,14 +95,23 @@ class Conversation:
         if self.is_open:
             await self.agent.aclose()
 
-    async def started(self) -> Session:
+    async def _started(self) -> Session:
         if self.session is None:
             session = await self.agent.session(self.session_id)
             self.session, self._log = session, await session.between_turns(_log_of)
             self.session_id, self._shown_seq = session.id, self.state.seq
             self._following = self._spawn(self._follow(session, self._shown_seq))
             await self._read_inbox(session)
+            if self._unstarted.model:
+                await session.switch_model(self._unstarted.model)
         return self.session
+
+    async def switch_model(self, name: str) -> None:
+        if self.session:
+            await self.session.switch_model(name)
+        else:
+            self.agent.definition.check_switch(e.ModelSwitched("user", name))
+            self._unstarted.model = name
 
     def existing(self) -> Session:
         if self.session is None or not self.state.turn_starts:
@@ -106,7 +119,7 @@ class Conversation:
         return self.session
 
     async def send(self, text: str, when: Literal["steer", "next"], **options: Any) -> None:
-        session = await self.started()
+        session = await self._started()
         if not self.working:
             await self._save_settings(session)
         await session.send(text, when=when if self.working else "next", **options)

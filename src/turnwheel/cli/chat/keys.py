@@ -1,5 +1,6 @@
 """What each key does. The usual editing keys are prompt_toolkit's."""
 
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import Literal, Protocol
@@ -24,6 +25,7 @@ HELP = (
     ("@path", "Name a file. The path of an image attaches it."),
     ("!command", "Run it unsandboxed. Your next message carries it."),
 )
+_WANTS_COMPLETING = re.compile(r"^!|(^/|(^|\s)@)\S*$")  # Tab after these is never meant to send them
 _SHIFT_ENTER = ("\x1b[13;2u", "\x1b[27;2;13~")
 
 
@@ -97,9 +99,10 @@ class Keyboard:
             self._reader.submit(draft.take(), "steer")
 
     def _tab(self) -> None:
+        text = self._draft.text
         if self._screen.suggestions:
             self._draft.complete()
-        elif self._listener.busy and self._draft.text.strip():
+        elif self._listener.busy and text.strip() and not _WANTS_COMPLETING.search(text):
             self._reader.submit(self._draft.take(), "next")
 
     def _escape(self) -> None:

@@ -74,7 +74,7 @@ async def _attend(chat: Chat, earlier: SessionInfo | None, prompt: str | None) -
     finally:
         terminal.cancel()
         await asyncio.wait([terminal])
-        if chat.conversation.working:
+        if chat.conversation.working and (turn := chat.conversation.state.turn) and turn.open_calls:
             chat.print(note("Suspending the turn. A running command gets a few seconds to finish."))
         screen.restore()
         await chat.close()
