@@ -63,6 +63,8 @@ class Plain:
                 return None
             case "freeze":
                 time.sleep(600)
+            case "half":
+                text = "Cut short \ud83d"
             case "env":
                 text = json.dumps(dict(os.environ) | {"cwd": os.getcwd()})
             case "noise":

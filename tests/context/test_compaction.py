@@ -1,3 +1,4 @@
+import itertools
 import re
 import shutil
 import sys
@@ -40,11 +41,11 @@ async def completed(agent, prompt=TASK, **options):
     return events
 
 
-@pytest.mark.parametrize("summarizer", ["digest", "model"])
-async def test_two_thousand_steps_in_a_small_window(summarizer):
-    reader = Reader(1999, window=WINDOW - 1000, lines=12, summary=f"The user said: {TASK} It is going well.")
+async def test_two_thousand_steps_in_a_small_window():
+    summaries = itertools.cycle([f"The user said: {TASK} It is going well.", Error(400), Error(400)])
+    reader = Reader(1999, window=WINDOW - 1000, lines=12, summary=lambda request: next(summaries))
     (model := Small(then=reader)).allow_rewrite(float("inf"))
-    agent = Agent(model, tools=[chapter], limits=Limits(steps=2001), context=Context(summarizer=summarizer))
+    agent = Agent(model, tools=[chapter], limits=Limits(steps=2001))
     async with agent:
         session = await agent.session()
         result = await (await session.send(TASK))
@@ -55,7 +56,8 @@ async def test_two_thousand_steps_in_a_small_window(summarizer):
         assert not number or f"In chapter {number - 1} " in request.results[-1]
     compactions = of_type(log, "compacted")
     assert 50 < len(compactions) < 200
-    assert all(each.tokens_after < each.tokens_before and each.summarizer == summarizer for each in compactions)
+    assert all(each.tokens_after < each.tokens_before for each in compactions)
+    assert {each.summarizer for each in compactions} == {"model", "digest"}
     rewrites = sum(b.items[: len(a.items)] != a.items for a, b in zip(reader.steps, reader.steps[1:], strict=False))
     assert rewrites == len(compactions)
     assert len(of_type(log, "tool_finished")) == 1999

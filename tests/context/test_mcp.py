@@ -1,3 +1,4 @@
+import asyncio
 import base64
 import json
 import os
@@ -9,7 +10,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from helpers import PNG, collect, every_wire, of_type, processes_in, until, wait_for
+from helpers import PNG, collect, every_wire, of_type, processes_in, until
 from plain_mcp import TEXT, OverHttp, Plain, listed
 from surroundings import Reader, chapter, notices, write
 
@@ -157,6 +158,12 @@ async def test_each_kind_of_answer_reaches_the_model_on_one_connection(run, shop
     assert len(shop.heard("initialize")) == 1
 
 
+async def test_half_of_a_character_costs_only_that_answer(run, shop):
+    broken, after = await run([echo("half"), echo()], mcp={"shop": shop.stdio()})
+    assert "undecodable text" in broken.output
+    assert not after.is_error
+
+
 async def test_only_a_tool_that_says_it_reads_runs_unasked(run, shop):
     shop.offer("echo", listed("look", annotations={"readOnlyHint": True}))
     options = {"mcp": {"shop": shop.stdio()}, "permissions": "workspace-write", "on_question": lambda question: False}
@@ -193,12 +200,14 @@ async def test_a_call_that_kills_its_server_is_not_repeated_and_the_next_one_wor
 
 
 async def test_a_server_that_died_between_calls_is_started_again(run, shop):
-    def kill(request):
+    async def kill() -> None:
         os.kill(pid := shop.heard("initialize")[0]["pid"], signal.SIGKILL)
-        wait_for(lambda: not psutil.pid_exists(pid))
-        return echo()
+        await until(lambda: not psutil.pid_exists(pid))
+        for _ in range(50):  # its pipe has closed, and the event loop needs a few rounds to pass that on
+            await asyncio.sleep(0)
 
-    assert [each.is_error for each in await run(echo(), kill, mcp={"shop": shop.stdio()})] == [False, False]
+    results = await run(echo(), call("kill"), echo(), mcp={"shop": shop.stdio()}, tools=[kill])
+    assert [each.is_error for each in results] == [False] * 3
 
 
 async def test_servers_that_do_not_start_cost_only_themselves(opening, shop, tmp_path, work):

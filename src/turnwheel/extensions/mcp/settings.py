@@ -1,16 +1,14 @@
 """`[mcp.NAME]`."""
 
 import os
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from turnwheel.core.errors import UsageError
 from turnwheel.core.settings import Settings
-from turnwheel.models.keys import is_secret_name
+from turnwheel.models.placeholders import filled, secrets_in
 
 _SCRIPTS = {".sh", ".py", ".js", ".mjs", ".cjs", ".ts", ".rb", ".php", ".jar"}
-_VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
 
 
 class McpServer(Settings, frozen=True, kw_only=True):
@@ -35,7 +33,7 @@ class McpServer(Settings, frozen=True, kw_only=True):
     def scripts(self, root: Path) -> list[Path]:
         """The files in the workspace that it runs, as far as its settings show. They run outside the sandbox."""
         folder = root / os.path.expanduser(self.cwd or ".")
-        words = (_filled(word) for word in (self.command or "", *self.args))
+        words = (filled(word) for word in (self.command or "", *self.args))
         files = (Path(os.path.normpath(folder / word)) for word in words)
         return [
             file
@@ -46,30 +44,4 @@ class McpServer(Settings, frozen=True, kw_only=True):
         ]
 
     def secrets(self) -> Iterator[str | None]:
-        """The values that look like keys by the name of their header, parameter or variable."""
-        parameters = re.findall(r"[?&]([^=&]+)=([^&#]+)", self.url or "")
-        for name, value in (*self.env.items(), *self.headers.items(), *parameters):
-            if is_secret_name(name):
-                yield _filled(value).rpartition(" ")[2]
-        for text in (self.url or "", *self.args, *self.env.values(), *self.headers.values()):
-            yield from (_value(match) for match in _VARIABLE.finditer(text) if is_secret_name(match[1]))
-
-
-def expanded(text: str) -> str:
-    """`${NAME}` and `${NAME:-default}` stand for environment variables."""
-
-    def required(match: re.Match[str]) -> str:
-        if (value := _value(match)) is None:
-            raise UsageError(f"it needs the variable {match[1]}")
-        return value
-
-    return _VARIABLE.sub(required, text)
-
-
-def _filled(text: str) -> str:
-    return _VARIABLE.sub(lambda match: _value(match) or "", text)
-
-
-def _value(match: re.Match[str]) -> str | None:
-    value = os.environ.get(match[1])
-    return value if match[2] is None else value or match[2]
+        return secrets_in(self.url or "", [*self.env.items(), *self.headers.items()], self.args)

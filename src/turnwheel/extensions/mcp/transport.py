@@ -16,7 +16,8 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp_types.methods import validate_server_result
 
 from turnwheel.core.secrets import Secrets
-from turnwheel.extensions.mcp.settings import McpServer, expanded
+from turnwheel.extensions.mcp.settings import McpServer
+from turnwheel.models.placeholders import expanded
 
 MAX_EVENT_BYTES = 64 * 2**20
 _KEPT_STDERR = 600
