@@ -101,6 +101,8 @@ class HttpModel(ModelClient):
         extra = self._credentials.headers()
         own_key = None if {"authorization", "api-key", "x-api-key"} & extra.keys() and not self._key_is_named else key
         headers = _HEADERS | self._transcript.auth_headers(own_key)
+        if request.tally.on_send:
+            await request.tally.on_send(body)
         reader = self._reader(channel, request.tally)
         await self._endpoint.stream(headers | extra, body, reader, channel.secrets)
         return reader.result()

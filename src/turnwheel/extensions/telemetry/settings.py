@@ -3,7 +3,7 @@
 from contextvars import ContextVar
 from urllib.parse import urlsplit
 
-from turnwheel.core.errors import UsageError
+from turnwheel.core.errors import UsageError, missing_extra
 from turnwheel.core.extension import Extension
 from turnwheel.core.settings import Settings
 
@@ -20,6 +20,8 @@ class Telemetry(Settings, frozen=True, kw_only=True):
     content: bool = False
     """Put prompts, replies, arguments and results on spans."""
     channel: str | None = None
+    session_on_metrics: bool = True
+    """It makes a series for each session, which is too many for a busy server."""
 
     def __post_init__(self) -> None:
         if self.endpoint is not None and not _is_http(self.endpoint):
@@ -27,7 +29,19 @@ class Telemetry(Settings, frozen=True, kw_only=True):
 
     def extensions(self, agent_name: str | None) -> tuple[list[Extension], list[Extension]]:
         """Those that go outside all others, and those that go inside, where they see each attempt as it is sent."""
-        return [], []
+        outer, inner = list[Extension](), list[Extension]()
+        if self.otel or self.endpoint:
+            try:
+                from turnwheel.extensions.telemetry.spans import AttemptSpans, TurnSpans
+            except ImportError as error:
+                raise UsageError(missing_extra("OpenTelemetry", "otel")) from error
+            outer.append(TurnSpans(self, agent_name))
+            inner.append(AttemptSpans())
+        if self.capture:
+            from turnwheel.extensions.telemetry.capture import Capture
+
+            inner.append(Capture())
+        return outer, inner
 
 
 def _is_http(url: str) -> bool:
