@@ -1,24 +1,109 @@
-"""Operations on a stored session that reach beyond the store, to its workspace's snapshots."""
+"""Operations on stored sessions that reach beyond one log: to their children, and their workspace's snapshots."""
 
 import asyncio
+import contextlib
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
 
 from turnwheel.core.control import Control
-from turnwheel.core.errors import SessionNotFoundError
-from turnwheel.core.store import Store
+from turnwheel.core.errors import SessionBusyError, SessionNotFoundError, UsageError
+from turnwheel.core.events import Record
+from turnwheel.core.store import SessionInfo, Store
 from turnwheel.defaults import snapshots_of
 from turnwheel.extensions.rewind.operation import Rewind, rewind
+from turnwheel.extensions.rewind.snapshotting import TOPIC
+from turnwheel.workspace.snapshots import SnapshotError
+
+Family = list[SessionInfo]
+"""A session, then its descendants. Forks are not among them."""
+
+logger = logging.getLogger("turnwheel")
+
+
+def families(infos: Sequence[SessionInfo]) -> list[Family]:
+    """One for each session that has no parent in the store."""
+    owners = {info.id: info.owner for info in infos}
+    children = _children_by_parent(infos)
+    heads = (info for info in infos if not (info.is_child and owners.get(info.parent or "", ...) == info.owner))
+    return [_family(head, children) for head in heads]
+
+
+def _children_by_parent(infos: Iterable[SessionInfo]) -> dict[str | None, list[SessionInfo]]:
+    children = defaultdict(list)
+    for info in infos:
+        children[info.parent if info.is_child else None].append(info)
+    return children
+
+
+def _family(head: SessionInfo, children: dict[str | None, list[SessionInfo]]) -> Family:
+    family = [head]
+    for member in family:  # each list is taken once, so even imports that name each other as parent end
+        family += [child for child in children.pop(member.id, ()) if child.owner == head.owner and child.id != head.id]
+    return family
 
 
 async def delete_session(store: Store, session_id: str, owner: str | None = None) -> None:
-    """Sessions share their workspace's snapshots, which therefore go with the last of them."""
     info = await store.info(session_id)
     if info is None or owner not in (None, info.owner):
         raise SessionNotFoundError(session_id)
-    await store.delete(session_id)
-    if info.workspace and all(other.workspace != info.workspace for other in await store.sessions()):
-        await asyncio.to_thread(snapshots_of(store, Path(info.workspace)).discard)
+    if info.is_child and (parent := await store.info(info.parent or "")) and parent.state != "idle":
+        raise UsageError(
+            f"Session {session_id!r} is a child of {parent.id!r}, whose turn is unfinished. Cancel that first."
+        )
+    await _delete(store, _family(info, _children_by_parent(await store.sessions())))
+    await _free_snapshots(store, [info])
+
+
+async def prune(store: Store, seconds: float, *, unfinished: bool, dry_run: bool) -> list[Family]:
+    """Delete the families in which nothing has changed for so long, and return them."""
+    before, pruned = time.time() - seconds, []
+    for family in families(await store.sessions()):
+        if _running(family) or any(each.updated_at > before for each in family):
+            continue
+        if family[0].state != "idle" and not unfinished:
+            continue
+        with contextlib.suppress(SessionBusyError, SessionNotFoundError):
+            if await store.info(family[0].id) == family[0]:  # otherwise it has been used since it was listed
+                await _delete(store, [] if dry_run else family)
+                pruned.append(family)
+    if not dry_run:
+        await _free_snapshots(store, [family[0] for family in pruned])
+    return pruned
+
+
+def _running(infos: Iterable[SessionInfo]) -> SessionInfo | None:
+    return next((info for info in infos if info.state == "running" and not info.interrupted), None)
+
+
+async def _delete(store: Store, family: Family) -> None:
+    """The head goes first: if it turns out to be busy nothing is lost, and without it no child is started again."""
+    if busy := _running(family):
+        raise SessionBusyError(busy.id)
+    for member in family:
+        await store.delete(member.id)
+
+
+async def _free_snapshots(store: Store, deleted: Iterable[SessionInfo]) -> None:
+    """Sessions share their workspace's snapshots, so those that the others name must stay."""
+    for workspace in {info.workspace for info in deleted if info.workspace}:
+        snapshots, listed_at, infos = snapshots_of(store, Path(workspace)), time.time(), await store.sessions()
+        if all(info.workspace != workspace for info in infos):
+            await asyncio.to_thread(snapshots.discard)
+        elif not _running(others := [info for info in infos if info.workspace in (workspace, None)]):
+            try:
+                kept = {name for info in others for name in await _snapshots_in(store, info.id)}
+                await asyncio.to_thread(snapshots.keep_only, kept, listed_at - 2)
+            except (SnapshotError, SessionNotFoundError) as error:
+                logger.debug("Snapshots of %s were not freed", workspace, exc_info=error)
+
+
+async def _snapshots_in(store: Store, session_id: str) -> list[str]:
+    records = (entry for entry in await store.read(session_id) if isinstance(entry, Record) and entry.topic == TOPIC)
+    return [str(each.value.get(key)) for each in records if isinstance(each.value, dict) for key in ("tree", "notes")]
 
 
 async def rewind_session(control: Control, to_turn: int | None, *, force: bool, dry_run: bool) -> Rewind:

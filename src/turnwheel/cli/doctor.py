@@ -1,6 +1,9 @@
-"""`turnwheel doctor`: what a run in this folder would find. It sends no request."""
+"""`turnwheel doctor`: what a run in this folder would find, or what went wrong in a session. It asks no model."""
 
+import asyncio
 import contextlib
+import importlib.util
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -8,56 +11,112 @@ from typing import Any
 import msgspec
 
 from turnwheel.cli.output import write_json
-from turnwheel.cli.terminal import show
-from turnwheel.core.errors import TurnwheelError
+from turnwheel.cli.stored import opened_store
+from turnwheel.cli.terminal import say, show
+from turnwheel.core.errors import TurnwheelError, UsageError, missing_extra
+from turnwheel.core.secrets import Secrets
+from turnwheel.extensions.mcp.settings import McpServer
 from turnwheel.extensions.permissions.settings import Permissions
 from turnwheel.manifest.build import build_agent, with_model
-from turnwheel.manifest.home import store_path
 from turnwheel.manifest.layers import file_layers, merged
 from turnwheel.manifest.schema import Table
-from turnwheel.stores import open_store
+from turnwheel.models.presets import KEY_VARIABLES
+from turnwheel.reports.diagnosis import diagnose
+from turnwheel.reports.figures import counted
+from turnwheel.reports.recording import load
 from turnwheel.workspace.sandbox.backends import find_backend, report
 
+Check = dict[str, Any]
 
-async def check_setup(*, as_json: bool) -> int:
-    checks: list[dict[str, Any]] = []
-    workspace, table = Path.cwd().resolve(), Table()
 
+async def check_session(session_id: str, *, as_json: bool) -> int:
+    async with opened_store() as store:
+        findings = diagnose(await load(store, session_id))
+    if as_json:
+        write_json(findings)
+    for each in () if as_json else findings:
+        places = {"child": each.session_id != session_id and each.session_id, "turn": each.turn, "step": each.step}
+        place = ", ".join(f"{name} {value}" for name, value in places.items() if value)
+        show(f"{each.code}{f' ({place})' if place else ''}\n    {' '.join(each.message.split())}")
+    if not (findings or as_json) and os.isatty(2):
+        say("Nothing went wrong.")
+    return int(bool(findings))
+
+
+class _Checks(list[Check]):
     @contextlib.contextmanager
-    def check(name: str) -> Iterator[dict[str, Any]]:
-        checks.append(found := {"check": name, "ok": True})
+    def of(self, name: str) -> Iterator[Check]:
+        self.append(found := {"check": name, "ok": True})
         try:
             yield found
         except TurnwheelError as error:
             found.update(ok=False, detail=str(error))
 
-    with check("settings") as found:
-        layers = file_layers(workspace)
-        table, found["detail"] = (
-            merged(each.table for each in layers),
-            ", ".join(each.source for each in layers) or "the defaults",
+
+async def check_setup(*, as_json: bool, agent_file: str | None, trust: bool) -> int:
+    checks, workspace = _Checks(), Path.cwd().resolve()
+    with checks.of("settings") as found:
+        layers = file_layers(workspace, Path(agent_file).resolve() if agent_file else None, trusted=trust)
+        table = merged(each.table for each in layers)
+        found["detail"] = ", ".join(each.source for each in layers) or "the defaults"
+    with checks.of("keys") as found:
+        names = [name for name in KEY_VARIABLES if os.environ.get(name, "").strip()]
+        found["detail"] = f"found in {', '.join(names)}" if names else "none in the usual variables"
+    with checks.of("store") as found:
+        async with opened_store() as store:
+            infos = await store.sessions()
+        crashed = sum(info.interrupted and not info.is_child for info in infos)
+        found["detail"] = (
+            f"{store.location}, with {counted(len(infos), 'session')}" + f", {crashed} interrupted" * bool(crashed)
         )
-    with check("model") as found:
-        model = build_agent(with_model(table)[0], workspace).model
-        model.check()
-        found["detail"] = model.name
-    with check("store") as found:
-        store = open_store(store_path())
-        found["detail"] = f"{store.path}, with {len(await store.sessions())} sessions"
-        await store.close()
-    with check("sandbox") as found:
+    if checks[0]["ok"]:  # the rest would be about settings that no run has
+        _check_models(checks, table, workspace)
+        _check_sandbox(checks, table)
+        servers = msgspec.convert(table.get("mcp", {}), dict[str, McpServer])
+        await asyncio.gather(*(_check_server(checks, name, servers, workspace) for name in servers))
+    write_json(checks) if as_json else show("\n".join(line for each in checks for line in _lines(each)))
+    return int(not all(each["ok"] for each in checks))
+
+
+def _check_models(checks: _Checks, table: Table, workspace: Path) -> None:
+    with checks.of("model") as found:
+        models = build_agent(with_model(table)[0], workspace).definition.models
+        for name, model in models.named.items():
+            with contextlib.nullcontext(found) if model is models.default else checks.of(f"alternates.{name}") as own:
+                model.check()
+                window, price = model.context_window(), model.price(0)
+                size = f"a window of {window:,} tokens" if window else "an unknown window"
+                rates = f"${price.input:g} in and ${price.output:g} out a million" if price else "no known price"
+                own["detail"] = f"{model.name}, with {size} and {rates}"
+
+
+def _check_sandbox(checks: _Checks, table: Table) -> None:
+    with checks.of("sandbox") as found:
         permissions = msgspec.convert(table.get("permissions", {}), Permissions)
         found["detail"] = "not in use, so commands run unconfined"
         if permissions.confines:
             backend = find_backend(permissions.sandbox)
             found.update(ok=bool(backend), detail=backend.name if backend else "none; commands need approval")
             found.update(report(backend, network=permissions.shell_network))
-    write_json(checks) if as_json else show("\n".join(line for each in checks for line in _lines(each)))
-    return int(not all(each["ok"] for each in checks))
 
 
-def _lines(found: dict[str, Any]) -> Iterator[str]:
-    yield f"{'ok  ' if found['ok'] else 'FAIL'} {found['check']}: {found['detail']}"
+async def _check_server(checks: _Checks, name: str, servers: dict[str, McpServer], workspace: Path) -> None:
+    with checks.of(f"mcp.{name}") as found:
+        if not importlib.util.find_spec("mcp"):
+            raise UsageError(missing_extra("MCP", "mcp"))
+        from turnwheel.extensions.mcp.server import Server
+
+        secrets = Secrets(KEY_VARIABLES, servers[name].secrets)
+        async with contextlib.AsyncExitStack() as resources:
+            server = Server(name, servers[name], servers, workspace, secrets)
+            resources.push_async_callback(server.close)
+            await server.refresh()
+        detail = server.problem or ". ".join([counted(len(server.tools(())), "tool"), *server.faults])
+        found.update(ok=not (server.problem or server.faults), detail=secrets.scrub(detail))
+
+
+def _lines(found: Check) -> Iterator[str]:
+    yield f"{'ok  ' if found['ok'] else 'FAIL'} {found['check']}: {found['detail']}".replace("\n", "\n     ")
     for key in ("enforced", "not_enforced"):
         if found.get(key):
             yield f"     {key.replace('_', ' ')}:"

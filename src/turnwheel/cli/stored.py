@@ -1,13 +1,12 @@
-"""Commands that act on stored sessions, and need no model."""
+"""Commands that act on a stored session, and need no model."""
 
 import contextlib
 import shlex
-import sys
 import time
 from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 
-from turnwheel.cli.terminal import exactly, one_line, say, show
+from turnwheel.cli.terminal import exactly, say, show
 from turnwheel.core.control import Control
 from turnwheel.core.errors import UsageError
 from turnwheel.core.events import Answer, ModelSwitched
@@ -18,13 +17,11 @@ from turnwheel.core.session import split_prompt
 from turnwheel.core.store import SessionInfo, Store
 from turnwheel.manifest.home import store_path
 from turnwheel.models.presets import KEY_VARIABLES
-from turnwheel.reports.jsonl import export_session, import_session, json_line
-from turnwheel.reports.transcript import transcript
 from turnwheel.stores import open_store
 
 
 @contextlib.asynccontextmanager
-async def _store() -> AsyncIterator[Store]:
+async def opened_store() -> AsyncIterator[Store]:
     store = open_store(store_path())
     try:
         yield store
@@ -34,7 +31,7 @@ async def _store() -> AsyncIterator[Store]:
 
 @contextlib.asynccontextmanager
 async def _control(session_id: str) -> AsyncIterator[Control]:
-    async with _store() as store:
+    async with opened_store() as store:
         control = Control(Log(store, session_id, Secrets(KEY_VARIABLES)))
         await control.log.refresh()
         yield control
@@ -85,7 +82,7 @@ async def switch(session_id: str, model: str | None, max_output_tokens: int | No
 async def lease(
     session_id: str, tools: Sequence[str], uses: int | None, seconds: float | None, revoke: str | None
 ) -> None:
-    async with _store() as store:
+    async with opened_store() as store:
         if tools and await store.create(SessionInfo.new(session_id, workspace=str(Path.cwd().resolve()))):
             say(f"Session {session_id!r} is new. Use it with: turnwheel run --session-id {shlex.quote(session_id)} ...")
     async with _control(session_id) as control:
@@ -102,7 +99,7 @@ async def approvals(forget: Sequence[str], *, everything: bool) -> None:
     from turnwheel.extensions.permissions.policy import approvals_scope
 
     scope = approvals_scope(str(Path.cwd().resolve()), None)
-    async with _store() as store:
+    async with opened_store() as store:
         saved = await store.values(scope)
         if unknown := [rule for rule in forget if rule not in saved]:
             raise UsageError(f"{unknown[0]} is not saved for this folder. `turnwheel approvals` lists those that are.")
@@ -116,7 +113,7 @@ async def approvals(forget: Sequence[str], *, everything: bool) -> None:
 async def memory(forget: Sequence[str], *, clear_instructions: bool) -> None:
     from turnwheel.tools.memory import Memories
 
-    async with _store() as store:
+    async with opened_store() as store:
         memories = Memories(store, Path.cwd().resolve(), None)
         for note_id in forget:
             if not await memories.forget(note_id):
@@ -127,47 +124,6 @@ async def memory(forget: Sequence[str], *, clear_instructions: bool) -> None:
             show(f"{note.id}  {exactly(note.text)}")
         if overlay := await memories.overlay():
             show(f"Standing instructions: {exactly(overlay)}")
-
-
-async def show_session(session_id: str) -> None:
-    async with _store() as store:
-        for line in transcript(await store.read(session_id)):
-            show(line)
-
-
-async def list_sessions(*, as_json: bool) -> None:
-    async with _store() as store:
-        infos = await store.sessions()
-    if as_json:
-        sys.stdout.buffer.write(json_line(infos))
-    elif not infos:
-        say("There are no sessions yet. `turnwheel run PROMPT` starts one.")
-    else:
-        rows = [("ID", "STATE", "AGE", "TURNS", "COST", "TITLE"), *map(_row, infos)]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        show("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows))
-
-
-def _row(info: SessionInfo) -> tuple[str, ...]:
-    seconds = max(0, time.time() - info.updated_at)
-    size, unit = next((pair for pair in ((86400, "d"), (3600, "h"), (60, "m")) if seconds >= pair[0]), (1, "s"))
-    title = one_line(info.title, 60) + (f" [{one_line(info.branch, 30)}, from {info.parent}]" if info.branch else "")
-    cost = "-" if info.cost_usd is None else f"${info.cost_usd:.4f}"
-    return (
-        info.id,
-        "interrupted" if info.interrupted else info.state,
-        f"{seconds // size:.0f}{unit}",
-        str(info.turns),
-        cost,
-        title,
-    )
-
-
-async def delete(session_id: str) -> None:
-    from turnwheel.housekeeping import delete_session
-
-    async with _store() as store:
-        await delete_session(store, session_id)
 
 
 async def rewind(session_id: str, to_turn: int | None, *, dry_run: bool, force: bool) -> int:
@@ -191,18 +147,3 @@ async def rewind(session_id: str, to_turn: int | None, *, dry_run: bool, force: 
     else:
         show(f"The conversation now has {turns}. To take this back: turnwheel rewind {shlex.quote(session_id)} --undo")
     return int(bool(report.problems))
-
-
-async def export(session_id: str) -> None:
-    async with _store() as store:
-        async for line in export_session(store, session_id):
-            sys.stdout.buffer.write(line)
-    sys.stdout.buffer.flush()
-
-
-async def import_(data: bytes, name: str) -> None:
-    async with _store() as store:
-        report = await import_session(store, data, name)
-    for problem in report.problems:
-        say(f"{name}: {problem}.")
-    show(report.session_id)

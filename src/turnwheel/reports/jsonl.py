@@ -123,11 +123,14 @@ def _salvaged(line: bytes) -> Iterator[e.Entry | _Header | _Blob]:
 
 def _mend(copy: Copy, entries: list[e.Entry], report: Imported) -> None:
     """The state pairs every call with a result whatever it is given. This reports where it had to."""
-    state = copy.state
+    state, started = (
+        copy.state,
+        {entry.call_id for entry in entries if isinstance(entry, e.ToolStarted) and entry.name.startswith("harness_")},
+    )
     for entry in entries:
         step = state.turn.step if state.turn else None
         if isinstance(entry, e.ToolFinished) and not (
-            step and {entry.call_id, entry.parent_call_id} & step.calls.keys()
+            entry.call_id in started or (step and {entry.call_id, entry.parent_call_id} & step.calls.keys())
         ):
             report.problems.append(f"the result of {entry.name} at seq {entry.seq} has no call, and was dropped")
             continue

@@ -35,6 +35,8 @@ def _text(entry: e.Entry) -> str:
         case e.Compacted():
             sizes = f"from {entry.tokens_before:,} to about {entry.tokens_after:,} tokens"
             return f"Compacted {sizes} ({entry.trigger}, {entry.summarizer})"
+        case e.Concluded():
+            return "A script gave the answer"
         case e.Seeded():
             return f"A seed of {counted(entry.proposed, 'message')} was {entry.outcome}"
         case e.ModelSwitched():
@@ -58,6 +60,8 @@ def _detail(entry: e.Entry) -> str:
     match entry:
         case e.Compacted():
             return entry.summary or "\n".join(item.text for item in entry.replacement if isinstance(item, e.Message))
+        case e.Concluded():
+            return entry.text
         case e.Seeded():
             return "\n".join(f"{message.role}: {message.text}" for message in entry.messages)
     return ""

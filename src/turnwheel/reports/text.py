@@ -20,7 +20,7 @@ _MARKS: dict[str, tuple[str, Tone]] = {
     "running": ("…", "warn"),
     "waiting": ("?", "warn"),
 }
-_DIFF_TONES: dict[str, Tone] = {"+": "good", "-": "bad"}
+DIFF_TONES: dict[str, Tone] = {"+": "good", "-": "bad"}
 
 
 class Line(NamedTuple):
@@ -109,7 +109,7 @@ class _Printer:
             yield from _inside(self._quoted("" if child.timeline else child.text))
         yield from self._quoted(captions.output(call), "quiet", OUTPUT_LINES)
         for line in call.diff.splitlines() if self._full else ():
-            yield Line(f"│ {line}", _DIFF_TONES.get(line[:1], "quiet"))
+            yield Line(f"│ {line}", DIFF_TONES.get(line[:1], "quiet"))
 
     def _quoted(self, text: str, tone: Tone = "plain", limit: int | None = MESSAGE_LINES) -> Iterator[Line]:
         """Behind a bar, so that it cannot pass for a line of the timeline."""

@@ -109,7 +109,7 @@ class Timeline(Struct):
     usage: Usage = Usage()
     cost_usd: Decimal | None = None
     """Both include children."""
-    items: list[Turn | Note] = []
+    items: list[Turn | Attempt | Note] = []
 
     @property
     def turns(self) -> list[Turn]:
@@ -159,6 +159,10 @@ class _Builder:
         if (turn := self._turn) and turn.id == entry.turn_id:
             text = f"Resumed after it ended as {turn.result.outcome}" if turn.result else "Resumed after a crash"
             cause = f": {turn.result.error.message}" if turn.result and turn.result.error else ""
+            place = len(turn.items)
+            while not isinstance(during_pause := self.timeline.items[-1], Turn):
+                turn.items.insert(place, during_pause)
+                self.timeline.items.pop()
             turn.items.append(Note(entry.seq, "resumed", text + cause, problem=turn.result is None))
             turn.result = None
         elif isinstance(entry, e.TurnStarted | e.Message):  # the start of a turn may be lost
@@ -170,9 +174,9 @@ class _Builder:
     def _place(self, item: Attempt | Note) -> None:
         if self._awaits_reply and self._step:
             self._step.requests.append(item)
-        elif self._turn and (isinstance(item, Attempt) or not self._turn.result or self._turn.result.questions):
+        elif self._turn and not self._turn.result:
             self._turn.items.append(item)
-        elif isinstance(item, Note):
+        else:
             self.timeline.items.append(item)
 
     def _open_step(self, seq: int) -> Step:
@@ -258,10 +262,13 @@ class _Builder:
                 call.status, call.is_error = "error", True
 
     def _on_question(self, entry: e.Question) -> None:
-        call = self._call(entry, entry.call_id, entry.tool, entry.arguments)
         asked = self._questions[entry.id] = Asked(entry.id, entry.kind, entry.prompt)
-        call.status = "waiting"
-        call.questions.append(asked)
+        if entry.child_id is None:
+            call = self._call(entry, entry.call_id, entry.tool, entry.arguments)
+            call.status = "waiting"
+            call.questions.append(asked)
+        elif (child := self._children.get(entry.child_id)) and not child.timeline:  # or it would stand twice
+            self._place(Note(entry.seq, entry.type, f"Question {entry.id}, from {child.member}: {entry.prompt}"))
 
     def _on_answer(self, entry: e.Answer) -> None:
         if asked := self._questions.get(entry.question_id):

@@ -10,7 +10,7 @@ from turnwheel.core.events import ToolFinished
 from turnwheel.core.history import History
 from turnwheel.core.model import Channel, ModelClient, ModelError, Price, Request, RetryPolicy
 from turnwheel.core.parts import Image, Part, Text, Thinking, ToolCall
-from turnwheel.core.text import fenced
+from turnwheel.core.text import fenced, new_id
 from turnwheel.models import failures
 from turnwheel.testing.script import Error, Raw, Script, Step
 from turnwheel.testing.seen import CHAT, Item, RejectedError, Seen
@@ -66,7 +66,7 @@ class ScriptedModel(Script, ModelClient):
             raise failures.cut_stream()
         if reply.end == "error":
             raise ModelError("server_error", "The server is overloaded.", retryable=True)
-        parts += [ToolCall(each.name, each.json, provider_id=each.id) for each in reply.calls]
+        parts += [ToolCall(each.name, each.json, provider_id=each.id or new_id()) for each in reply.calls]
         return core.Reply(parts, "length" if reply.end == "length" else "end", reply.counted(seen))
 
 

@@ -195,9 +195,8 @@ class Thread {
   }
 
   on_tool_started(event) {
-    const call = this.callOf(event);
-    call.controls?.remove();
-    call.start(event);
+    this.withdraw((each) => each.call_id === event.call_id && each.kind === "approval");
+    this.callOf(event).start(event);
   }
 
   on_tool_output_delta(event) {
@@ -206,7 +205,7 @@ class Thread {
 
   on_tool_finished(event) {
     const call = this.callOf(event);
-    call.controls?.remove();
+    this.withdraw((each) => each.call_id === event.call_id);
     call.finish(event);
     this.remember(call.row, event.is_error, event.output);
   }
@@ -218,25 +217,38 @@ class Thread {
   }
 
   on_question(event) {
-    const call = this.callOf(event, event.tool);
-    call.controls?.remove();
-    call.controls = this.parent ? null : this.timeline.options.controls?.(event);
-    const box = call.below.appendChild(el("div.question", el("p", event.prompt), call.controls));
-    this.questions.set(event.id, { box, call });
-    call.show("waiting");
+    const call = event.child_id ? null : this.callOf(event, event.tool);
+    const controls = this.parent ? null : this.timeline.options.controls?.(event);
+    const box = el("div.question", el("p", event.prompt), controls);
+    this.withdraw((each) => each.id === event.id);
+    this.questions.set(event.id, { ...event, box, controls });
+    if (call) call.below.append(box);
+    else this.row(box, event.prompt); // a child passed it up, and may be folded away
+    call?.show("waiting");
+  }
+
+  /** These questions can no longer be answered. */
+  withdraw(isSettled) {
+    for (const question of [...this.questions.values()].filter(isSettled)) {
+      question.controls?.remove();
+      this.questions.delete(question.id);
+    }
   }
 
   on_answer(event) {
-    const { box, call } = this.questions.get(event.question_id) ?? {};
     const verdict = event.always ? "Allowed always" : event.allow ? "Allowed" : event.allow === false ? "Denied" : "Answered";
-    call?.controls?.remove();
-    box?.append(el("p.answer", [verdict, event.text].filter(Boolean).join(": ")));
+    this.questions.get(event.question_id)?.box.append(el("p.answer", [verdict, event.text].filter(Boolean).join(": ")));
+    this.withdraw((each) => each.id === event.question_id);
+  }
+
+  on_concluded(event) {
+    this.row(el("div.said", el("span.label", "a script's answer"), prose(event.text)), event.text);
   }
 
   on_child_started(event) {
     const call = this.calls.get(event.parent_call_id);
     const [status, inside] = [el("span.status", "running"), el("div.thread")];
-    const summary = el("summary", el("b", oneLine(event.member, 80)), el("span.subject", event.child_id), status);
+    const summary = el("summary", el("b", oneLine(event.member || "child", 80)), el("span.subject", event.child_id), status);
     (call?.below ?? this.turn?.element ?? this.element).append(el("details.child", summary, inside));
     const child = Object.assign(new Thread(inside, this.timeline), { status, parent: { thread: this, row: call?.row } });
     this.timeline.children.set(event.child_id, child);
@@ -244,6 +256,7 @@ class Thread {
 
   on_child_finished(event) {
     const child = this.timeline.children.get(event.child_id);
+    this.withdraw((each) => each.child_id === event.child_id);
     if (!child) return;
     const { steps, totals } = child;
     child.status.textContent = joined(event.outcome, steps.length && count(steps.length, "step"), totals.cost !== null && dollars(totals.cost));

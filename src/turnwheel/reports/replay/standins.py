@@ -1,0 +1,114 @@
+"""Which extensions run in a replay, and what stands in for the others."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from turnwheel.core import events as e
+from turnwheel.core.calls import ToolContext
+from turnwheel.core.context import TurnContext
+from turnwheel.core.extension import Extension, Seams
+from turnwheel.core.parts import ToolSpec
+from turnwheel.core.tool import Output, Tool
+from turnwheel.extensions.hooks.extension import Hooks
+from turnwheel.extensions.leases import Leases
+from turnwheel.extensions.orchestrator.extension import Orchestration
+from turnwheel.extensions.packs.extension import PackShelf
+from turnwheel.extensions.permissions.policy import Policy
+from turnwheel.extensions.project import Project
+from turnwheel.extensions.structured import StructuredOutput
+from turnwheel.extensions.team.extension import Teamwork
+from turnwheel.tools.memory import Memory
+from turnwheel.tools.shell import Shell
+from turnwheel.tools.skills import Skills
+
+_HARMLESS = (Policy, StructuredOutput, Project, Memory, Skills)
+_SELDOM_JUDGING = (Shell, Leases, Orchestration)
+
+
+class Cast:
+    """An agent's extensions, sorted into those that run and those that are played."""
+
+    def __init__(self, seams: Seams) -> None:
+        self.recorded: e.Configured | None = None
+        """The definition at the place that playing has reached."""
+        running = [each for each in seams.all if each.runs_in_replay or isinstance(each, _HARMLESS)]
+        if any(isinstance(each, PackShelf) for each in seams.all):  # their skills are not known until they are fetched
+            running = [each for each in running if not isinstance(each, Skills)]
+
+        def played(extensions: Iterable[Extension]) -> list[Extension]:
+            return [each for each in extensions if each not in running]
+
+        self.extensions = [each if each in running else self._stand_in(each, seams) for each in seams.all]
+        self.speakers = {"step_limit", *(each.name for each in running)}
+        """The sources of the messages that the replay must come up with by itself."""
+        self.rewrites_calls = bool(played(seams.rewrite_call))
+        self.alters_requests = any(
+            isinstance(each, Hooks) or not type(each).__module__.startswith("turnwheel.")
+            for each in played(seams.around_model)
+        )
+        self._judges = any(not isinstance(each, _SELDOM_JUDGING) for each in played(seams.check_call))
+
+    def _stand_in(self, extension: Extension, seams: Seams) -> Extension:
+        if extension not in seams.needing_setup or isinstance(extension, Teamwork):  # which sets up only its members
+            return _Described(extension)
+        namesakes = [each for each in seams.needing_setup if each.name == extension.name]
+        return _Recalled(extension.name, namesakes.index(extension), lambda: self.recorded)
+
+    def has_other_judges(self, turn: TurnContext, tool: str) -> bool:
+        """Whether something that is only played may have allowed, refused or rejected a call."""
+        own_rules = tool == "propose_orchestrator" or isinstance(turn.tools.get(tool), _RecalledTool)
+        return self._judges or self.rewrites_calls or own_rules or bool(turn.state.leases)
+
+
+class _Described(Extension):
+    """Only the tools and instructions of an extension, which it can give without doing anything."""
+
+    def __init__(self, extension: Extension) -> None:
+        self._extension = extension
+
+    def tools(self, turn: TurnContext) -> Iterable[Tool]:
+        return self._extension.tools(turn)
+
+    def instructions(self, turn: TurnContext) -> str:
+        return self._extension.instructions(turn)
+
+
+class _Recalled(Extension):
+    """The tools and instructions that the log credits to an extension which would first have to be set up."""
+
+    def __init__(self, name: str, nth: int, recorded: Callable[[], e.Configured | None]) -> None:
+        self._name, self._nth, self._recorded = name, nth, recorded
+
+    def _shares(self) -> list[tuple[e.Configured, e.Supplied]]:
+        definition = self._recorded()
+        shares = (
+            [(definition, each) for each in definition.supplied if each.extension == self._name] if definition else []
+        )
+        return shares[self._nth : self._nth + 1]
+
+    def tools(self, turn: TurnContext) -> Iterable[Tool]:
+        return [
+            _RecalledTool(spec) for whole, share in self._shares() for spec in whole.tools if spec.name in share.tools
+        ]
+
+    def instructions(self, turn: TurnContext) -> str:
+        return "".join(whole.instructions[share.start : share.end] for whole, share in self._shares())
+
+
+class _RecalledTool(Tool):
+    """Its effects are not known, so only a rule that names it can stop it."""
+
+    effects = frozenset()
+
+    def __init__(self, spec: ToolSpec) -> None:
+        self._spec = spec
+
+    @property
+    def spec(self) -> ToolSpec:
+        return self._spec
+
+    def validate(self, arguments: dict[str, Any]) -> None:
+        pass
+
+    async def run(self, arguments: dict[str, Any], context: ToolContext) -> Output:
+        raise AssertionError("No tool runs in a replay.")

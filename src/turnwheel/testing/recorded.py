@@ -1,0 +1,46 @@
+"""A real run as a regression test."""
+
+import os
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from turnwheel.core.errors import UsageError
+from turnwheel.core.lifetime import run_blocking
+
+if TYPE_CHECKING:
+    from turnwheel.agent import Agent
+
+
+async def replay(
+    agent: "Agent", file: str | os.PathLike[str] | None = None, *, session_id: str | None = None, deps: Any = None
+) -> int:
+    """Run an exported file, or a session in the agent's store, again offline. Returns the number of steps.
+
+    Raises AssertionError, with a diff, at the first request that differs. No request is made and no tool runs.
+    """
+    from turnwheel.extensions.permissions.policy import saved_approvals
+    from turnwheel.reports import recording
+    from turnwheel.reports.replay import replay as run_again
+
+    __tracebackhide__ = True
+    if file is not None and session_id is None:
+        (recorded, problems), approved = await recording.load_file(Path(file)), []
+        for problem in problems:
+            warnings.warn(f"{file}: {problem}", stacklevel=2)
+    elif file is None and session_id is not None:
+        recorded = await recording.load(agent.store, session_id)
+        approved = await saved_approvals(agent.store, recorded.info.workspace, recorded.info.owner)
+    else:
+        raise UsageError("Give `replay` either an exported file or a `session_id`.")
+    replayed = await run_again(agent.definition, recorded, deps=deps, approved=approved)
+    if replayed.difference:
+        raise AssertionError(str(replayed.difference))
+    return replayed.steps
+
+
+def replay_sync(
+    agent: "Agent", file: str | os.PathLike[str] | None = None, *, session_id: str | None = None, deps: Any = None
+) -> int:
+    __tracebackhide__ = True
+    return run_blocking(replay(agent, file, session_id=session_id, deps=deps))

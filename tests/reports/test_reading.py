@@ -1,0 +1,193 @@
+"""`sessions`, `show`, the Markdown export, `delete` and `prune`."""
+
+import json
+import os
+import time
+from pathlib import Path
+
+import pytest
+from helpers import HOLD, every_wire, shell
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from markdown_it import MarkdownIt
+
+from turnwheel import Agent, Context, Price, SessionBusyError, Usage
+from turnwheel.extensions.telemetry.capture import captured_body
+from turnwheel.housekeeping import prune
+from turnwheel.reports.markdown import export_markdown
+from turnwheel.reports.recording import load
+from turnwheel.reports.requests import numbered_attempts
+from turnwheel.reports.text import lines_of
+from turnwheel.reports.timeline import timeline_of
+from turnwheel.testing import Error, Reply, ScriptedModel, call
+
+FAILING = "exit 3"
+
+
+def team(store, *steps, **options):
+    scout = Agent(ScriptedModel("Nine herons.", price=Price(1, 1)))
+    model = ScriptedModel(call("delegate", task="Count.", member="scout"), "Waiting.", *steps, price=Price(3, 15, 0.3))
+    return Agent(model, members={"scout": scout}, store=store, **options)
+
+
+async def test_a_timeline_has_steps_calls_refusals_retries_figures_and_children(cli, work):
+    calls = [call("write_file", path="a.txt", content="one\n"), shell("rm -r ."), shell(FAILING)]
+    steps = Error(529, "Busy"), Reply("", calls, usage=Usage(1000, 10, 800)), "Nine\x1b[2J.\nstep 9"
+    rules = {"mode": "full", "deny": ["exec_command(rm:*)"]}
+    await team(cli.home / "sessions.db", *steps, workspace=work, permissions=rules).run("Count birds.", session_id="s")
+    text = cli("show", "s").stdout
+    for line in (
+        "\n      child scout · ",
+        "\n          │ Nine herons.\n",
+        "\n    Retry after 0 ms: The provider answered 529: Busy",
+        "\n    request 4 · 1,000 in · 80% cached · 10 out · $0.0010 · ",
+        "\n    ✗ exec_command rm -r .  refused\n",
+        f"exec_command {FAILING}  exit 3 · ",
+        "\n    │ Nine.\n    │ step 9\n",
+        "\n  completed · 4 steps · ",
+    ):
+        assert line in text
+    assert "│ +one" in cli("show", "s", "--full").stdout
+
+    timeline = json.loads(cli("show", "s", "--json").stdout)
+    (turn,) = timeline["items"]
+    first, _, third, _ = (item for item in turn["items"] if item["type"] == "step")
+    assert [each["status"] for each in third["calls"]] == ["ok", "refused", "ok"]
+    assert first["calls"][0]["children"][0]["timeline"]["items"][0]["result"]["text"] == "Nine herons."
+    assert (timeline["cost_usd"], timeline["usage"]) == (turn["result"]["cost_usd"], turn["result"]["usage"])
+
+    assert [each["id"] for each in json.loads(cli("sessions", "--json").stdout)] == ["s"]
+    assert "[child of s]" in cli("sessions", "--children").stdout
+    assert "answered: Nine herons.\n" in cli("sessions", "HERONS", "a.txt").stdout
+    assert cli("sessions", "herons", "egrets", "--json").stdout == "[]\n"
+
+
+async def test_summaries_are_whole_and_turns_are_numbered_as_rewind_counts():
+    summary = "\n".join(f"Fact {n}." for n in range(40))
+    model = ScriptedModel(then="word " * 2000)
+    model.allow_rewrite(9)
+    async with Agent(model, context=Context(summarizer=lambda items: summary)) as agent:
+        session = await agent.session("s")
+        for prompt in ("One.", "Two.", "Three."):
+            await (await session.send(prompt))
+        assert await session.compact()
+        await agent.rewind(session, 2)
+        await (await session.send("Four."))
+        timeline = timeline_of(await load(agent.store, "s"))
+    assert [(turn.number, turn.rewound) for turn in timeline.turns] == [(1, False), (2, True), (3, True), (2, False)]
+    assert "│ Fact 39." in [line.text for line in lines_of(timeline, full=False)]
+
+
+_PIECES = ["`", "``", "```", "```py", "~~~", "\n", "\r", "    ", "> ", "- ", "|", "-|-", "\\", "x", " ", "# ", "*"]
+_HOSTILE = ["<b>", "<!--", "[a](http://e)", "![i](http://e)", "<http://e>", "[a]: http://e", "[a]"]
+
+
+@settings(max_examples=150)
+@given(st.lists(st.sampled_from(_PIECES + _HOSTILE), max_size=14).map("".join))
+async def test_markdown_keeps_whatever_was_said_as_text(text):
+    def echo(words: str) -> str:
+        return words
+
+    async with Agent(ScriptedModel([text, call("echo", words=text), call(text)], f"{text}."), tools=[echo]) as agent:
+        await agent.run(f"{text}?", session_id="s")
+        tokens = MarkdownIt("commonmark").enable("table").parse(await export_markdown(agent.store, "s"))
+    kinds = {each.type for token in tokens for each in (token, *(token.children or ()))}
+    assert not kinds & {"html_block", "html_inline", "link_open", "image"}
+    headings = [
+        tokens[at + 1].content for at, each in enumerate(tokens) if each.type == "heading_open" and not each.level
+    ]
+    assert headings[2:] == ["User", "Step 1", "Step 2"]
+
+
+@every_wire
+async def test_captured_bodies_are_exact_and_take_little_room(provider, wire):
+    def read(n: int) -> str:
+        return os.urandom(1000).hex() + "é"
+
+    requests = provider.script(*(call("read", n=n) for n in range(30)), "Done.")
+    agent = Agent(provider.model(wire), tools=[read], telemetry={"capture": True}, limits={"tokens": 300_000})
+    async with agent:
+        await agent.run("Go.", session_id="s")
+        fork = await (await agent.session("s")).fork()
+        entries = await agent.store.read(fork.id)
+        bodies = [await captured_body(agent.store, fork.id, entries, each.seq) for each in numbered_attempts(entries)]
+        blobs = [await agent.store.get_blob("s", each.blob) for each in entries if each.type == "request_captured"]
+    assert [json.loads(body) for body in bodies] == [each.body for each in requests]
+    assert sum(map(len, blobs)) < 2 * len(bodies[-1])
+
+
+def test_show_prints_a_request_exactly_if_captured_and_else_rebuilds_it(cli, provider, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", key := "sk-test-0123456789abcdef")
+    requests = provider.script("One.", "Two.")
+    cli.run("First.")
+    cli.run("Second.", "--set", "telemetry.capture=true", "--set", f'model.extra_body.note="{key}"')
+    rebuilt = cli("show", "s", "--request", 1)
+    assert "hashes match" in rebuilt.stderr
+    assert json.loads(rebuilt.stdout)["instructions"] == requests[0].body["messages"][0]["content"]
+    assert json.loads(cli("show", "s", "--request", 2).stdout) == requests[1].body | {"note": "[redacted-key]"}
+    assert "made 2 requests" in cli("show", "s", "--request", 3, status=2).stderr
+
+
+async def test_hashes_tell_which_part_of_a_request_changed():
+    model = ScriptedModel(then="Done.")
+    model.allow_rewrite()
+    store = Agent(model).store
+    for session, instructions, prompt in ("aAx", "aAy", "aBz", "bAx"):
+        await Agent(model, instructions=instructions, store=store).run(prompt, session_id=session)
+    one, two, three = (each.hashes for each in numbered_attempts(await store.read("a")))
+    assert one.instructions == two.instructions != three.instructions
+    assert (len({one.messages, two.messages, three.messages}), three.count, one.tools) == (3, 5, three.tools)
+    assert numbered_attempts(await store.read("b"))[0].hashes == one
+
+
+def room(folder):
+    return sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
+
+
+async def test_delete_takes_children_blobs_and_snapshots_but_leaves_what_others_need(cli, work):
+    def noise() -> str:
+        (work / "big.bin").write_bytes(os.urandom(2**20))
+        return os.urandom(2**20).hex()
+
+    def agent(*steps):
+        return Agent(ScriptedModel(*steps, "Done."), workspace=work, permissions="full", store=store)
+
+    store = cli.home / "sessions.db"
+    await team(store, call("noise"), "Done.", tools=[noise], workspace=work).run("Go.", session_id="big")
+    (work / "big.bin").unlink()
+    (work / "a.txt").write_text("mine")
+    async with agent(call("write_file", path="b.txt", content="x"), shell("rm a.txt")) as other:
+        await other.run("Go.", session_id="other")
+        for path in cli.home.rglob("*"):
+            os.utime(path, (time.time() - 60,) * 2)
+        assert room(cli.home) > 3 * 2**20
+        cli("delete", "big", "absent", status=2)
+        cli("delete", "big")
+        assert (room(cli.home) < 2**19, [info.id for info in await other.store.sessions()]) == (True, ["other"])
+        await other.rewind(await other.session("other"), 1)
+    assert (work / "a.txt").read_text() == "mine"
+
+
+async def test_prune_leaves_what_is_recent_running_or_unfinished(cli, provider):
+    store = cli.home / "sessions.db"
+    await team(store, "Done.").run("Go.", session_id="done")
+    asking = Agent(ScriptedModel(call("ask_user", question="Which?")), builtin_tools=["ask_user"], store=store)
+    await asking.run("Go.", session_id="waiting")
+    provider.script(shell(HOLD))
+    cli.start("Go.", session="running")
+    cli.until_held()
+
+    async def left():
+        return sorted(info.parent or info.id for info in await asking.store.sessions())
+
+    async with asking:
+        assert await prune(asking.store, 3600, unfinished=True, dry_run=False) == []
+        assert "\ndone " in cli("prune", "--older-than", "0", "--dry-run").stdout
+        assert await left() == ["done", "done", "running", "waiting"]
+        assert "Deleted 1 session and 1 child." in cli("prune", "--older-than", "0s").stderr
+        assert await left() == ["running", "waiting"]
+        await prune(asking.store, 0, unfinished=True, dry_run=False)
+        with pytest.raises(SessionBusyError):
+            await asking.delete("running")
+        assert await left() == ["running"]
+    assert "such as 30d" in cli("prune", "--older-than", "30", status=2).stderr
