@@ -17,9 +17,9 @@ async def drive(turn: TurnContext) -> Ending:
         await turn.take_mail(steers=not progress.open_calls and progress.steps < max_steps)
         action = decide(progress, max_steps)
         if isinstance(action, Choice):
-            if await refuse_any_input(turn):
+            if (progress.unanswered or progress.withdrawn) and await refuse_any_input(turn):
                 continue  # what is left may call for something else
-            action = await _chosen(turn, action)
+            action = await _chosen(turn, action) if turn.agent.seams.choose else action
         match action:
             case AskModel(text_only):
                 await take_step(turn, text_only=text_only)

@@ -67,22 +67,27 @@ class Credentials:
                 return self._checked(decode_text(Path(model.api_key_file).expanduser().read_bytes()))
             except (OSError, ValueError) as error:
                 raise _missing(f"Cannot read the key file {model.api_key_file}: {error}.") from error
-        key = next(filter(None, (os.environ.get(name, "").strip() for name in self._variables)), None)
-        return self._checked(key) if key or self._required else None
+        for name in self._variables:
+            if key := os.environ.get(name, "").strip():
+                return self._checked(key)
+        return self._checked(None) if self._required else None
 
     def _checked(self, key: object) -> str:
         if not isinstance(key, str) or not key.strip():
             raise _missing(f"There is no key for {self._model.name}. Set {self.source}, or choose another model.")
-        if not re.fullmatch(r"[ -~]+", key.strip()):
+        key = key.strip()
+        if not (key.isascii() and key.isprintable()):
             raise _missing(f"The key in {self.source} holds a line break or another odd character. Copy it again.")
-        return _replacements.get(key.strip(), key.strip())
+        return _replacements.get(key, key)
 
     def headers(self) -> dict[str, str]:
         return {name.lower(): _expand(name, value) for name, value in self._model.headers.items()}
 
     def secrets(self) -> Iterator[str | None]:
-        with contextlib.suppress(ModelError):
+        try:
             yield self.stored_key()
+        except ModelError:
+            yield None
         if not (self._model.headers or "?" in (self._model.base_url or "")):
             return
         with contextlib.suppress(ModelError):

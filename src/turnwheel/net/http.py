@@ -4,6 +4,7 @@ A general client costs more for each request than all the rest of a step does, a
 """
 
 import asyncio
+import threading
 import time
 import zlib
 from collections.abc import Mapping
@@ -16,7 +17,18 @@ from turnwheel.net.routes import Route, tls_context
 CONNECT_SECONDS = 10
 IDLE_SECONDS = 15
 MAX_HEAD_BYTES = 256 * 1024
+_COPIED_BYTES = 64 * 1024  # up to here, joining a body to its head costs less than a second write
 _MAX_INFLATED_BYTES = 8 * 2**20  # of one piece
+
+
+class _Receiver(threading.local):
+    """Without a buffer of ours, asyncio maps and unmaps 256 KB for each read. Each read is parsed before the next."""
+
+    def __init__(self) -> None:
+        self.buffer = memoryview(bytearray(256 * 1024))
+
+
+_receiver = _Receiver()
 
 
 class ConnectError(Exception):
@@ -29,7 +41,7 @@ class ProxyRefusedError(ConnectionError):
         self.status = status
 
 
-class Connection(asyncio.Protocol):
+class Connection(asyncio.BufferedProtocol):
     def __init__(self) -> None:
         self.transport: asyncio.Transport
         self.status = 0
@@ -52,9 +64,13 @@ class Connection(asyncio.Protocol):
             raise ValueError("A URL or a header holds a control character.")
         if body:
             lines.append(f"content-length: {len(body)}")
-        self.transport.write("\r\n".join([*lines, "\r\n"]).encode() + body)
+        self.send("\r\n".join([*lines, "\r\n"]).encode(), body)
         while not self.status:
             await self._more()
+
+    def send(self, head: bytes, body: bytes) -> None:
+        for piece in (head + body,) if len(body) <= _COPIED_BYTES else (head, memoryview(body)):
+            self.transport.write(piece)
 
     async def read(self) -> bytes:
         """What has arrived of the body, or nothing at its end. Raises OSError if the connection breaks first."""
@@ -71,11 +87,11 @@ class Connection(asyncio.Protocol):
     def close(self) -> None:
         self.transport.abort()
 
-    async def _more(self) -> None:
+    def _more(self) -> "asyncio.Future[None]":
         if self._error:
             raise self._error
-        self._waiter = asyncio.get_running_loop().create_future()
-        await self._waiter
+        self._waiter = asyncio.Future()
+        return self._waiter
 
     def _wake(self) -> None:
         if self._waiter and not self._waiter.done():
@@ -86,12 +102,15 @@ class Connection(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
 
-    def data_received(self, data: bytes) -> None:
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return _receiver.buffer
+
+    def buffer_updated(self, nbytes: int) -> None:
         try:
             if self.complete or (self._head_bytes > MAX_HEAD_BYTES and not self.status):
                 raise httptools.HttpParserError("more data than a response should have")
-            self._head_bytes += len(data)
-            self._parser.feed_data(data)
+            self._head_bytes += nbytes
+            self._parser.feed_data(_receiver.buffer[:nbytes])
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             self._error = ConnectionError(f"the response is not valid HTTP ({error})")
             self.close()
