@@ -1,6 +1,6 @@
 """One `turnwheel serve` process on SQLite, under load.
 
-    python bench/load.py [--sessions 1000] [--running 100] [--cancels 500] [--profile FILE]
+    python bench/load.py [--sessions 1000] [--running 100] [--cancels 500]
 
 The server is the real command, with its default tools, in a small workspace. A second process plays the model: each
 reply streams for 500 ms, and four that call `read_file` are followed by an answer. This process is the clients.
@@ -23,6 +23,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -134,16 +135,23 @@ async def stream_all(port, sessions):
     return {session: events for (session, _), events in zip(started, seen, strict=True)}
 
 
+def errors_in(events):
+    """Even an attempt that a retry made good counts."""
+    yield from (event["output"] for event in events if event.get("is_error"))
+    yield from (event["error"]["message"] for event in events if event["type"] == "retry")
+    if (events[-1]["outcome"], events[-1]["steps"]) != ("completed", STEPS):
+        yield f"{events[-1]['outcome']} after {events[-1]['steps']} steps: {events[-1]['error']}"
+
+
 async def count_faults(port, seen):
-    failed = incomplete = 0
+    errors, incomplete = Counter(), 0
     with closing(await Connection.to(port)) as control:
         for session, events in seen.items():
             stored = (await control.call("GET", f"{session}/entries"))["entries"]
             text = "".join(event["text"] for event in events if event["type"] == "text_delta")
-            troubled = any(event["type"] == "retry" or event.get("is_error") for event in events)
-            failed += troubled or (events[-1]["outcome"], events[-1]["steps"]) != ("completed", STEPS)
+            errors.update(errors_in(events))
             incomplete += [event for event in events if "seq" in event] != stored or text != "".join(WORDS) * STEPS
-    return failed, incomplete
+    return errors, incomplete
 
 
 async def time_cancels(port, running, cancels):
@@ -192,16 +200,12 @@ def model_process(sessions):
 
 
 @contextmanager
-def server_process(model_port, profile):
+def server_process(model_port):
     with tempfile.TemporaryDirectory() as folder:
         (workspace := Path(folder, "work")).mkdir()
         for number in range(STEPS):
             (workspace / f"{number}.txt").write_text(f"A line of file {number}.\n" * 40)
-        profiled = (
-            "import cProfile, time, turnwheel.cli as cli\nprofile = cProfile.Profile(time.thread_time)\n"
-            f"try: profile.runcall(cli.main)\nfinally: profile.dump_stats({str(profile)!r})"
-        )
-        command = [sys.executable, *(["-c", profiled] if profile else ["-m", "turnwheel"]), "serve", "--port", "0"]
+        command = [sys.executable, "-m", "turnwheel", "serve", "--port", "0"]
         command += ["--model", "openai-chat:bench", "--base-url", f"http://127.0.0.1:{model_port}/v1"]
         environment = os.environ | {"TURNWHEEL_HOME": f"{folder}/home", "TURNWHEEL_TOKEN": TOKEN}
         with (log := Path(folder, "log")).open("w") as errors:
@@ -215,7 +219,7 @@ def server_process(model_port, profile):
         finally:
             process.terminate()
             process.wait()
-            print(*log.read_text().splitlines()[1:-1], sep="\n", end="", file=sys.stderr)
+            sys.stderr.writelines(log.read_text().splitlines(keepends=True)[1:-1][:40])
 
 
 def peak_megabytes(process):
@@ -230,9 +234,11 @@ async def measure(server, port, options):
     seen = await stream_all(port, options.sessions)
     seconds, cpu = time.perf_counter() - began, sum(server.cpu_times()[:2]) - cpu_before
     megabytes = peak_megabytes(server)
-    failed, incomplete = await count_faults(port, seen)
+    errors, incomplete = await count_faults(port, seen)
     print(f"{options.sessions:,} sessions at once, {STEPS} steps each, {sum(map(len, seen.values())):,} events")
-    print(f"  turns with an error: {failed}; streams with an event lost or repeated: {incomplete}")
+    print(f"  errors: {errors.total()}; streams with an event lost or repeated: {incomplete}")
+    for error, times in errors.most_common(5):
+        print(f"    {times} times: {error}")
     print(f"  {seconds:.1f} s; server CPU {cpu:.1f} s, {1000 * cpu / options.sessions / STEPS:.2f} ms a step")
     print(f"  peak memory {megabytes:.0f} MB (target: under {MAX_MEGABYTES})")
 
@@ -241,7 +247,7 @@ async def measure(server, port, options):
     print(f"{options.cancels} cancels with {options.running} turns running")
     print(f"  median {statistics.median(times):.1f} ms, worst {max(times):.1f} ms")
     print(f"  99th percentile {slow:.1f} ms (target: under {MAX_CANCEL_MS})")
-    return not (failed or incomplete) and megabytes < MAX_MEGABYTES and slow < MAX_CANCEL_MS
+    return not (errors or incomplete) and megabytes < MAX_MEGABYTES and slow < MAX_CANCEL_MS
 
 
 def main():
@@ -249,10 +255,9 @@ def main():
     parser.add_argument("--sessions", type=int, default=1000)
     parser.add_argument("--running", type=int, default=100)
     parser.add_argument("--cancels", type=int, default=500)
-    parser.add_argument("--profile", type=lambda path: Path(path).resolve(), help="save the server's cProfile here")
     options = parser.parse_args()
     allow_many_connections()
-    with model_process(options.sessions) as model_port, server_process(model_port, options.profile) as (server, port):
+    with model_process(options.sessions) as model_port, server_process(model_port) as (server, port):
         return 0 if asyncio.run(asyncio.wait_for(measure(server, port, options), 900)) else 1
 
 

@@ -7,7 +7,7 @@ import os
 import secrets
 import signal
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from urllib.parse import quote
 
@@ -33,6 +33,7 @@ class Options:
     temporal: str | None
     task_queue: str | None
     admins: Sequence[str]
+    trusted: Sequence[str]
     hosts: Sequence[str]
     origins: Sequence[str]
     limits: Sequence[str]
@@ -46,30 +47,50 @@ async def run(options: Options, flags: Flags) -> None:
 
     listener, stop = bind(options.host, options.port), asyncio.Event()
     allow_many_connections()
-    _log_to_terminal()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    log_to_terminal("turnwheel.serve")
+    logging.getLogger("a2a").setLevel(logging.CRITICAL)  # the SDK logs each caller's mistake, with a traceback
+    _on_signal(stop.set)
     async with listening(server, listener):
         _announce(listener, generated)
         await stop.wait()
-        say("Stopping. Running turns are suspended, and go on at the next start.")
+        say("Stopping." + ("" if options.temporal else " Running turns are suspended, and go on at the next start."))
 
 
-def _server(options: Options, flags: Flags, tokens: dict[str, str]) -> "serve.Server":
-    limits, setup = _limits(options.limits), Setup.for_new_turn(flags, None)
-    agent = build_agent(
+def _on_signal(stop: Callable[[], None]) -> None:
+    """The loop's own handlers go by a pipe that busy threads can fill, and then a signal is lost."""
+    loop = asyncio.get_running_loop()
+
+    def handle(number: int, frame: object) -> None:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # a second Ctrl-C does not wait
+        if not loop.is_closed():
+            loop.call_soon_threadsafe(stop)
+
+    signal.signal(signal.SIGTERM, handle)
+    signal.signal(signal.SIGINT, handle)
+
+
+def served_agent(flags: Flags, store: str | None) -> Agent:
+    """The same for a server and for its workers."""
+    setup = Setup.for_new_turn(flags, None)
+    return build_agent(
         setup.table,
         setup.workspace,
-        store=open_store(options.store or store_path()),
+        store=open_store(store_path(store)),
         name=setup.table.get("name") or (setup.agent_file.stem if setup.agent_file else setup.workspace.name),
         output=setup.schema,
         control_files=filter(None, [setup.agent_file]),
     )
-    agent.model.check()
+
+
+def _server(options: Options, flags: Flags, tokens: dict[str, str]) -> "serve.Server":
+    limits, agent = _limits(options.limits), served_agent(flags, options.store)
+    if options.temporal is None:  # otherwise only the workers need a key
+        agent.model.check()
     return serve.Server(
         agent,
         tokens=tokens,
         admins={*options.admins, *(tokens.keys() & {ADMIN})},
+        trusted=options.trusted,
         limits=limits,
         hosts=[options.host, *options.hosts],
         origins=options.origins,
@@ -116,10 +137,10 @@ def _limits(settings: Sequence[str]) -> "serve.ServerLimits":
     return serve.ServerLimits(**given)
 
 
-def _log_to_terminal() -> None:
+def log_to_terminal(name: str) -> None:
     logging.basicConfig(format="%(asctime)s %(message)s")
-    if not logging.getLogger("turnwheel.serve").isEnabledFor(logging.INFO):
-        logging.getLogger("turnwheel.serve").setLevel(logging.INFO)
+    if not logging.getLogger(name).isEnabledFor(logging.INFO):
+        logging.getLogger(name).setLevel(logging.INFO)
 
 
 def _announce(listener: socket.socket, generated_token: str | None) -> None:

@@ -15,6 +15,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from turnwheel.agent import Agent
 from turnwheel.core.errors import TurnwheelError, UsageError
 from turnwheel.extensions.telemetry.settings import CHANNEL
+from turnwheel.serve import page
+from turnwheel.serve.a2a import routes as a2a
 from turnwheel.serve.api import routes as api
 from turnwheel.serve.callers import Authenticate, Caller, known_tokens
 from turnwheel.serve.dispatch import Dispatcher
@@ -31,6 +33,7 @@ class Server:
 
     `tokens` has each caller's token under its name, or is a function from a token to its `Caller`. `deps` is a
     function from a caller's name to what tools get as `deps` in that caller's sessions. Either may be async.
+    A2A tasks are fenced, but for those of admins and of the `trusted`.
     """
 
     def __init__(
@@ -39,6 +42,7 @@ class Server:
         *,
         tokens: Mapping[str, str] | Authenticate,
         admins: Collection[str] = (),
+        trusted: Collection[str] = (),
         deps: Callable[[str], Any] | None = None,
         limits: ServerLimits | None = None,
         hosts: Collection[str] = (),
@@ -49,7 +53,8 @@ class Server:
         authenticate = _authenticator(agent, tokens, admins)
         self._service = Service(agent, limits=limits, deps=deps, dispatcher=dispatcher)
         self._started = False
-        self._public, private = api.routes(self._service)
+        (api_public, api_private), (card, endpoint) = api.routes(self._service), a2a.routes(self._service, trusted)
+        self._public, private = [*api_public, *card, page.ROUTE], [*api_private, *endpoint]
         handlers: dict[Any, Any] = {TurnwheelError: _refused, HTTPException: _no_such_route}
         self._routes = Starlette(routes=[*self._public, *private], exception_handlers=handlers, lifespan=self.lifespan)
         self._routes.router.redirect_slashes = False

@@ -1,9 +1,10 @@
 """How a server's turns get driven: in its own process, unless it is given another dispatcher."""
 
 import asyncio
+import contextlib
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from functools import partial
 from typing import Literal, NamedTuple, Protocol
 
@@ -14,9 +15,10 @@ from turnwheel.core.parts import Image
 from turnwheel.core.questions import expired
 from turnwheel.core.runner import Runner
 from turnwheel.core.session import Session
-from turnwheel.serve.errors import TooManyError
+from turnwheel.serve.errors import TooManyError, UnavailableError
 
 _BUSY_SECONDS = 2.0
+_STARTS_AT_ONCE = 16
 
 logger = logging.getLogger("turnwheel.serve")
 
@@ -74,6 +76,7 @@ class InProcess:
         self._max_running = max_running
         self._attended: dict[str, tuple[Session, asyncio.Task[None]]] = {}
         self._starting = 0
+        self._pace = asyncio.Semaphore(_STARTS_AT_ONCE)
         self._look_again: set[str] = set()
         self._alarms: dict[str, asyncio.TimerHandle] = {}
         self._closing = False
@@ -89,6 +92,9 @@ class InProcess:
         self._closing = True
         while self._alarms:
             self._alarms.popitem()[1].cancel()
+        async with contextlib.AsyncExitStack() as starts:  # let those that are under way finish
+            for _ in range(_STARTS_AT_ONCE):
+                await starts.enter_async_context(self._pace)
         attendants = [task for _, task in self._attended.values()]
         await asyncio.gather(*map(_suspend_if_here, self.running), *attendants, return_exceptions=True)
 
@@ -99,7 +105,8 @@ class InProcess:
         try:
             if session.state != "idle":  # a prompt would supersede a turn whose process has died
                 await self._go_on(session)
-            return (await session.send(text, images=images, when=when, origin=origin, key=key)).id
+            async with self._paced():
+                return (await session.send(text, images=images, when=when, origin=origin, key=key)).id
         finally:
             self._starting -= 1
             self._attend(session)
@@ -107,8 +114,18 @@ class InProcess:
     async def wake(self, session: Session, *, retry: bool = False) -> None:
         if retry:
             self._require_room(session)
-            await session.resume()
+            async with self._paced():
+                await session.resume()
         self._attend(session, look_again=not (retry or await self._go_on(session)))
+
+    @contextlib.asynccontextmanager
+    async def _paced(self) -> AsyncIterator[None]:
+        """A burst of turns that all began in one pass of the event loop would keep everything else waiting."""
+        async with self._pace:
+            if self._closing:
+                raise UnavailableError("The server is stopping. Try again once it is back.")
+            yield
+            await asyncio.sleep(0)
 
     def _require_room(self, session: Session) -> None:
         if session.id not in self._attended and len(self._attended) + self._starting >= self._max_running:
@@ -120,16 +137,17 @@ class InProcess:
             return False
         if not self._closing and await session.between_turns(has_work):
             try:
-                await session.resume()
+                async with self._paced():
+                    await session.resume()
             except SessionBusyError:
                 return False
         return True
 
     def _attend(self, session: Session, *, look_again: bool = False) -> None:
-        if look_again:
-            self._look_again.add(session.id)
         if alarm := self._alarms.pop(session.id, None):
             alarm.cancel()
+        if look_again or alarm:
+            self._look_again.add(session.id)
         if session.id not in self._attended:
             self._attended[session.id] = session, asyncio.create_task(self._attendant(session))
 
@@ -143,8 +161,8 @@ class InProcess:
                 is_free = await self._go_on(session)
                 await session.between_turns(_until_at_rest)
             self._set_alarm(session, _seconds_to_answer(session) if is_free else _BUSY_SECONDS)
-        except SessionNotFoundError:
-            logger.debug("Session %s was deleted", session.id)
+        except (SessionNotFoundError, UnavailableError):
+            logger.debug("Session %s was deleted, or the server is stopping", session.id)
         except Exception as error:  # noqa: BLE001 - it is this session's fault alone
             logger.error("Session %s could not go on: %s", session.id, describe(error))
         finally:

@@ -52,7 +52,7 @@ class EventStream(Response):
 
         with self._subscription, contextlib.suppress(OSError):  # how some servers say that the client has gone
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-            tasks = forwarding, _ = asyncio.create_task(forward()), asyncio.create_task(_disconnected(receive))
+            tasks = forwarding, _ = asyncio.create_task(forward()), asyncio.create_task(disconnected(receive))
             try:
                 while not (await asyncio.wait(tasks, timeout=HEARTBEAT_SECONDS, return_when="FIRST_COMPLETED"))[0]:
                     await write(_HEARTBEAT)
@@ -69,6 +69,6 @@ def _framed(event: Event) -> bytes:
     return b"id: %d\n%s" % (event.seq, data) if event.seq else data
 
 
-async def _disconnected(receive: Receive) -> None:
+async def disconnected(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass

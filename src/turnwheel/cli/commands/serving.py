@@ -12,6 +12,7 @@ from turnwheel.cli.commands.options import wait, with_agent_settings
 @click.option("--port", type=click.IntRange(0, 65535), default=8420, show_default=True, help="0 takes any free one.")
 @click.option("--store", metavar="PATH|URL", help="A SQLite file or a postgresql:// URL, in place of the usual store.")
 @click.option("--admin", "admins", multiple=True, metavar="NAME", help="Make this caller an admin. Repeatable.")
+@click.option("--trust-caller", "trusted", multiple=True, metavar="NAME", help="Leave its A2A tasks unfenced.")
 @click.option("--allow-host", "hosts", multiple=True, metavar="NAME", help="Answer to this name too. Repeatable.")
 @click.option("--allow-origin", "origins", multiple=True, metavar="URL", help="Let this site's pages call. Repeatable.")
 @click.option("--limit", "limits", multiple=True, metavar="NAME=N", help="A limit of the server, such as queue=4.")
