@@ -4,6 +4,7 @@ It writes what it was sent and answered to a journal, one JSON object a line, in
 """
 
 import asyncio
+import contextlib
 import json
 import os
 import subprocess
@@ -12,57 +13,57 @@ import uuid
 from pathlib import Path
 
 import acp
+import anyio.from_thread
 from acp import schema
 
-FOLDER, QUIRKS = Path(sys.argv[1]), sys.argv[2:]
 OPTIONS = [
     schema.PermissionOption(option_id=kind, name=kind, kind=kind)
     for kind in ("allow_always", "allow_once", "reject_always", "reject_once")
 ]
 
 
-def note(**fields):
-    with (FOLDER / "journal").open("a") as journal:
-        journal.write(json.dumps(fields) + "\n")
-
-
 class Scripted:
-    def __init__(self):
+    def __init__(self, folder, *quirks):
+        self.folder, self.quirks = Path(folder), quirks
         self.cancelled = asyncio.Event()
+
+    def note(self, **fields):
+        with (self.folder / "journal").open("a") as journal:
+            journal.write(json.dumps(fields) + "\n")
 
     def on_connect(self, client):
         self.client = client
 
     async def initialize(self, **_):
-        note(started=os.getpid(), env=dict(os.environ), cwd=os.getcwd())
+        self.note(started=os.getpid(), env=dict(os.environ), cwd=os.getcwd())
         able = schema.AgentCapabilities(
-            load_session="no-load" not in QUIRKS,
-            prompt_capabilities=schema.PromptCapabilities(image="no-load" not in QUIRKS),
+            load_session="no-load" not in self.quirks,
+            prompt_capabilities=schema.PromptCapabilities(image="no-load" not in self.quirks),
         )
         return schema.InitializeResponse(protocol_version=1, agent_capabilities=able)
 
     async def new_session(self, mcp_servers, **_):
         self.id, self.servers = uuid.uuid4().hex, mcp_servers
-        (FOLDER / f"session-{self.id}").touch()
-        note(new=self.id, servers=[server.model_dump() for server in mcp_servers])
+        (self.folder / f"session-{self.id}").touch()
+        self.note(new=self.id, servers=[server.model_dump() for server in mcp_servers])
         return schema.NewSessionResponse(session_id=self.id)
 
     async def load_session(self, session_id, mcp_servers, **_):
-        if not (FOLDER / f"session-{session_id}").exists():
+        if not (self.folder / f"session-{session_id}").exists():
             raise acp.RequestError.resource_not_found(session_id)
         self.id, self.servers = session_id, mcp_servers
-        note(loaded=session_id)
+        self.note(loaded=session_id)
         await self.say("An old reply, replayed.")
 
     async def cancel(self, **_):
-        note(cancelled=True)
+        self.note(cancelled=True)
         self.cancelled.set()
 
     async def prompt(self, prompt, **_):
         self.cancelled.clear()
         texts = [getattr(block, "text", None) or f"<{block.mime_type}>" for block in prompt]
-        note(prompt=texts)
-        planned = FOLDER / "next"  # for a prompt that the test does not write
+        self.note(prompt=texts)
+        planned = self.folder / "next"  # for a prompt that the test does not write
         script = texts[-1][3:] if texts[-1].startswith("do ") else planned.read_text() if planned.exists() else "[]"
         for action, *arguments in json.loads(script) or [["say", "Done."]]:
             if isinstance(response := await getattr(self, action)(*arguments), schema.PromptResponse):
@@ -83,18 +84,19 @@ class Scripted:
     async def ask(self, call):
         asked = schema.ToolCallUpdate.model_validate({"toolCallId": uuid.uuid4().hex, **call})
         outcome = (await self.client.request_permission(self.id, asked, OPTIONS)).outcome
-        note(permission=getattr(outcome, "option_id", "cancelled"))
+        self.note(permission=getattr(outcome, "option_id", "cancelled"))
 
     async def call(self, *calls):
         """Our tools, all at once."""
-        from mcp import Client, StdioServerParameters
+        from mcp import Client, StdioServerParameters, stdio_client
 
         (server,) = self.servers
         env = {each.name: each.value for each in server.env}
-        async with Client(StdioServerParameters(command=server.command, args=server.args, env=env)) as mcp:
-            note(tools=[tool.name for tool in (await mcp.list_tools()).tools])
+        parameters = StdioServerParameters(command=server.command, args=server.args, env=env)
+        async with Client(stdio_client(parameters, subprocess.DEVNULL)) as mcp:
+            self.note(tools=[tool.name for tool in (await mcp.list_tools()).tools])
             for result in await asyncio.gather(*(mcp.call_tool(name, arguments) for name, arguments in calls)):
-                note(result=[getattr(each, "text", each.type) for each in result.content], failed=result.is_error)
+                self.note(result=[getattr(each, "text", each.type) for each in result.content], failed=result.is_error)
 
     async def write(self, path, text):
         Path(path).write_text(text)
@@ -126,4 +128,22 @@ class Scripted:
         return schema.PromptResponse.model_validate(response)
 
 
-asyncio.run(acp.run_agent(Scripted()))
+@contextlib.contextmanager
+def hosted(folder):
+    """The same agent on a thread, since importing the SDK takes a second. Yields the port for a relay to reach."""
+
+    async def serve(reader, writer):
+        with contextlib.closing(writer), contextlib.suppress(asyncio.CancelledError):
+            quirks = (await reader.readline()).decode().split()
+            await acp.run_agent(Scripted(folder, *quirks), writer, reader)
+
+    with anyio.from_thread.start_blocking_portal() as portal:
+        server = portal.call(asyncio.start_server, serve, "127.0.0.1", 0)
+        try:
+            yield server.sockets[0].getsockname()[1]
+        finally:
+            portal.call(server.close)
+
+
+if __name__ == "__main__":
+    asyncio.run(acp.run_agent(Scripted(*sys.argv[1:])))

@@ -144,7 +144,7 @@ async def test_permission_requests_and_modes(editor, provider, work):
         return call("write_file", path=name, content="new")
 
     (work / "always").write_text("old")
-    async with editor("--mode", "ask") as client:
+    async with editor("--mode", "ask", "--set", 'tools=["write_file", "exec_command", "delegate"]') as client:
         modes = (await client.new()).modes
         assert (modes.current_mode_id, len(modes.available_modes)) == ("ask", 4)
         provider.script(write("once"), write("never"), write("always"), write("always"), "Done.")
@@ -153,6 +153,18 @@ async def test_permission_requests_and_modes(editor, provider, work):
         assert await client.prompt("Go.") == "end_turn"
         assert sorted(path.name for path in work.iterdir()) == ["always", "once"]
         assert [each.content[1].old_text for each in client.asked] == [None, None, "old"]
+
+        # A child's approval comes up too.
+        def step(request):
+            if request.items[-1].text == "Go, parent.":
+                return call("delegate", task="Write a file.")
+            return "Done." if request.results else write("by-child")
+
+        provider.script(then=step)
+        client.choices.put_nowait("allow_once")
+        assert await client.prompt("Go, parent.") == "end_turn"
+        assert client.asked.pop().content[1].path == str(work / "by-child")
+        assert (work / "by-child").exists()
 
         # A change of mode holds from the next call on, also in the middle of a turn.
         provider.allow_rewrite(2)

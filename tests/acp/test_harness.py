@@ -4,23 +4,25 @@ import asyncio
 import json
 import shlex
 import sys
-from pathlib import Path
 
 import pytest
+import scripted_harness
 from helpers import PNG, collect, first, of_type, processes_in, until, wait_for
 
 from turnwheel import Agent, Hook, Image, Model, UsageError, tool
+from turnwheel.extensions.harness import relay
 
-SCRIPT = Path(__file__).parents[1] / "scripted_harness.py"
 KEY = "sk-harness-0123456789"
 
 
 class Harness:
-    def __init__(self, folder):
-        self.folder = folder
+    def __init__(self, folder, port):
+        self.folder, self.port = folder, port
+        self.own_process = f"acp:{shlex.join([sys.executable, scripted_harness.__file__, str(folder)])}"
 
-    def name(self, *quirks):
-        return f"acp:{shlex.join([sys.executable, str(SCRIPT), str(self.folder), *quirks])}"
+    def name(self, quirk=""):
+        command = ["env", f"{relay.TOKEN_VARIABLE}={quirk}", sys.executable, "-IS", relay.__file__, str(self.port)]
+        return f"acp:{shlex.join(command)}"
 
     def journal(self, key):
         path = self.folder / "journal"
@@ -41,7 +43,8 @@ class Harness:
 @pytest.fixture
 def harness(tmp_path):
     (tmp_path / "harness").mkdir()
-    return Harness(tmp_path / "harness")
+    with scripted_harness.hosted(tmp_path / "harness") as port:
+        yield Harness(tmp_path / "harness", port)
 
 
 def do(*actions):
@@ -86,7 +89,7 @@ async def test_updates_become_events_and_entries(harness, work):
         ["say", "Edited."],
         ["stop", {"stopReason": "end_turn", "usage": usage}],
     )
-    async with Agent(harness.name(), workspace=work, instructions="Be brief.") as agent:
+    async with Agent(harness.own_process, workspace=work, instructions="Be brief.") as agent:
         session = await agent.session()
         events = await collect(await session.send([Image.from_bytes(PNG), prompt]))
         result = events[-1]
@@ -116,7 +119,7 @@ async def test_the_environment_is_scrubbed_and_its_key_stays_out_of_the_log(harn
     monkeypatch.setenv("OPENAI_API_KEY", "sk-ours-0123456789")
     monkeypatch.setenv("DATABASE_URL", "postgres://secret")
     monkeypatch.setenv("GIVEN", KEY)
-    model = Model(harness.name(), env={"ITS_KEY": "${GIVEN}"})
+    model = Model(harness.own_process, env={"ITS_KEY": "${GIVEN}"})
     harness.plan(["say", f"My key is {KEY}."], ["crash", f"Bad key {KEY}"])
     events = await collect(Agent(model, workspace=work).stream("Go."))
     (start,) = harness.journal("started")
@@ -306,7 +309,7 @@ async def test_each_failure_has_its_own_error_and_no_prompt_is_sent_twice(harnes
         (["stop", {"stopReason": "max_turn_requests"}], "harness_failed", "max_turn_requests"),
         (["crash", "Segmentation fault"], "harness_crashed", "status 7. It said: Segmentation fault"),
     ]
-    async with Agent(Model(harness.name(), fallback="plain"), alternates={"plain": provider.model()}) as agent:
+    async with Agent(Model(harness.own_process, fallback="plain"), alternates={"plain": provider.model()}) as agent:
         session = await agent.session()
         for action, code, words in failures:
             error = (await ask(session, do(action))).error
@@ -329,7 +332,7 @@ async def test_silence_is_an_error_only_while_no_tool_runs(harness, work):
 
 
 async def test_a_cancel_is_passed_on_and_then_enforced(harness, work, monkeypatch):
-    async with Agent(harness.name(), workspace=work) as agent:
+    async with Agent(harness.own_process, workspace=work) as agent:
         session = await agent.session()
         await first(await session.send(do(["say", "Counting."], ["until_cancelled"])), "text_delta")
         assert (await session.cancel()).outcome == "cancelled"
@@ -341,8 +344,62 @@ async def test_a_cancel_is_passed_on_and_then_enforced(harness, work, monkeypatc
         await until(lambda: not processes_in(work))
 
 
+async def test_a_steer_during_our_tool_follows_its_result(harness):
+    release = asyncio.Event()
+
+    async def slow() -> str:
+        await release.wait()
+        return "Slowly done"
+
+    async with Agent(harness.name(), tools=[slow]) as agent:
+        session = await agent.session()
+        turn = await session.send(do(["call", ["slow", {}]], ["until_cancelled"]))
+        await first(turn, "tool_started")
+        await session.send("Use tabs.", when="steer")
+        release.set()
+        assert (await turn).text == "Done."
+    record, steer = harness.saw("prompt")[1]
+    assert ("Slowly done" in record, "until_cancelled" in record, steer) == (True, False, "Use tabs.")
+
+
+async def test_limits_on_steps_and_time_hold(harness):
+    thinking = [["ask", {"kind": "think"}]] * 5
+    assert (await Agent(harness.name(), limits={"steps": 3}).run(do(*thinking))).outcome == "max_steps"
+    assert harness.saw("permission") == ["allow_once", "allow_once", "cancelled"]
+    assert (await Agent(harness.name(), limits={"seconds": 0.2}).run(do(["until_cancelled"]))).outcome == "deadline"
+
+
+async def test_a_process_that_has_fallen_behind_is_replaced(harness, tmp_path):
+    one, other = (Agent(harness.name(), store=tmp_path / "s.db") for _ in range(2))
+    async with one, other:
+        for agent in (one, other, one):
+            await agent.run("Go.", session_id="s")
+    assert harness.saw("loaded") == harness.saw("new") * 2
+
+
+async def test_only_so_many_idle_processes_are_kept(harness, work, monkeypatch):
+    monkeypatch.setattr("turnwheel.extensions.harness.model.MAX_IDLE", 2)
+    async with Agent(harness.name(), workspace=work) as agent:
+        results = await asyncio.gather(*(agent.run(do(["say", str(number)])) for number in range(5)))
+        assert [result.text for result in results] == list("01234")
+        await until(lambda: len(processes_in(work)) == 2)
+
+
+async def test_a_child_gets_a_harness_of_its_own(harness, work):
+    task = do(["say", "From the child."])
+    result = await Agent(harness.name(), workspace=work, builtin_tools=["delegate"]).run(
+        do(["call", ["delegate", {"task": task}]])
+    )
+    assert (result.outcome, len(harness.saw("new"))) == ("completed", 2), harness.saw("prompt")
+    assert "From the child." in harness.saw("prompt")[-1][-1]
+
+
 async def test_a_steer_lets_the_running_tool_finish_and_is_the_next_prompt(harness, work):
-    building = [started("build", status="in_progress"), ["wait_for", "go"], progressed("build", status="completed")]
+    building = [
+        started("build", status="in_progress"),
+        ["wait_for", str(work / "go")],
+        progressed("build", status="completed"),
+    ]
     async with Agent(harness.name(), workspace=work) as agent:
         session = await agent.session()
         turn = await session.send(do(*building, ["until_cancelled"]))
@@ -357,7 +414,7 @@ async def test_a_steer_lets_the_running_tool_finish_and_is_the_next_prompt(harne
 
 def test_killing_us_ends_the_harness_and_resuming_does_not_repeat_the_prompt(harness, cli, work):
     run = cli.spawn(
-        "run", do(["hang"]), "--model", harness.name(), "--session-id", "s", "--output-format", "stream-json"
+        "run", do(["hang"]), "--model", harness.own_process, "--session-id", "s", "--output-format", "stream-json"
     )
     wait_for(lambda: run.events("text_delta"))
     run.kill()

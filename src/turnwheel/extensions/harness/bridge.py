@@ -8,6 +8,7 @@ import logging
 import secrets
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from importlib.metadata import version
 from typing import Any, cast
 
 import mcp_types
@@ -15,7 +16,6 @@ from acp import schema
 from mcp.server.lowlevel import Server
 from mcp.server.stdio import stdio_server
 
-from turnwheel import __version__
 from turnwheel.core.parts import ToolSpec
 from turnwheel.core.tool import Output
 from turnwheel.extensions.harness import relay
@@ -57,7 +57,7 @@ class Bridge:
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         expected, stream = f"{self._token}\n".encode(), cast(Any, _TextStream(reader, writer))
-        server = Server(SERVER_NAME, version=__version__, on_list_tools=self._list, on_call_tool=self._run)
+        server = Server(SERVER_NAME, version=version("turnwheel"), on_list_tools=self._list, on_call_tool=self._run)
         try:
             if hmac.compare_digest(await asyncio.wait_for(reader.readexactly(len(expected)), _TOKEN_SECONDS), expected):
                 async with stdio_server(stream, stream) as (incoming, outgoing):

@@ -5,6 +5,7 @@ import contextlib
 import logging
 from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass, field
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -12,7 +13,6 @@ import acp
 import pydantic
 from acp import schema
 
-from turnwheel import __version__
 from turnwheel.core.model import ModelError
 from turnwheel.core.parts import ToolSpec
 from turnwheel.core.secrets import Secrets
@@ -74,7 +74,7 @@ class Link:
     async def open(self, cwd: Path, earlier: str | None) -> None:
         """Take up the earlier session if there is one and the harness can, and otherwise begin another."""
         able = schema.ClientCapabilities(session=schema.ClientSessionCapabilities(notices=schema.NoticeCapabilities()))
-        us = schema.Implementation(name="turnwheel", version=__version__)
+        us = schema.Implementation(name="turnwheel", version=version("turnwheel"))
         hello = await self._ask(
             self._agent.initialize(acp.PROTOCOL_VERSION, able, us), "harness_failed", "did not start"
         )

@@ -23,7 +23,7 @@ from turnwheel.extensions.harness.memory import Memory
 from turnwheel.extensions.harness.permits import PERMITS, folder_of
 from turnwheel.extensions.harness.process import Process, arguments, environment
 from turnwheel.models.config import Model
-from turnwheel.models.keys import is_secret_name
+from turnwheel.models.placeholders import secrets_in
 
 if TYPE_CHECKING:
     from turnwheel.extensions.harness.exchange import Exchange
@@ -66,10 +66,7 @@ class Harness(ModelClient, Extension):
         return self._model.price
 
     def keys(self) -> Iterable[str | None]:
-        try:
-            return [value for name, value in environment(self._model.env).items() if is_secret_name(name)]
-        except UsageError:
-            return ()
+        return secrets_in("", self._model.env.items())
 
     def tools(self, turn: TurnContext) -> Iterable[Tool]:
         return PERMITS.values()

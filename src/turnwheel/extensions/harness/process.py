@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import re
 import shlex
 import shutil
 import subprocess
@@ -11,6 +10,7 @@ from pathlib import Path
 
 from turnwheel.core.errors import UsageError
 from turnwheel.core.threads import start_thread
+from turnwheel.models.placeholders import expanded
 from turnwheel.net.jsonlines import JsonLines
 from turnwheel.workspace.reaper import Reaper
 
@@ -27,9 +27,9 @@ def environment(wanted: Mapping[str, str]) -> dict[str, str]:
     if depth >= MAX_DEPTH:
         raise UsageError(f"Harnesses are nested {depth} deep. Give the inner `turnwheel acp` a --model of its own.")
     try:
-        own = {name: re.sub(r"\$\{(\w+)\}", lambda found: os.environ[found[1]], text) for name, text in wanted.items()}
-    except KeyError as error:
-        raise UsageError(f"The harness's `env` needs the variable {error.args[0]}. Set it.") from error
+        own = {name: expanded(text) for name, text in wanted.items()}
+    except UsageError as error:
+        raise UsageError(f"The harness's `env` is incomplete: {error}. Set that.") from error
     inherited = {name: os.environ[name] for name in _INHERITED if name in os.environ}
     return inherited | own | {_DEPTH_VARIABLE: str(depth + 1)}
 
