@@ -44,10 +44,11 @@ class Address:
                 "The store's URL is not valid. Write postgresql://USER:PASSWORD@HOST:PORT/DATABASE, with any @ / ? or "
                 "% in the password percent-encoded. After a ? it takes libpq's parameters, lease_seconds and snapshots."
             )
-        password = str(given.get("password") or os.environ.get("PGPASSWORD", ""))
+        # A password that is too short to be redacted by itself still is as part of the URL.
+        passwords = [base, str(given["password"])] if "password" in given else [os.environ.get("PGPASSWORD", "")]
         return cls(
             _DEFAULTS | given | {"client_encoding": "utf8"},
-            [url, password] if password else [],
+            passwords,
             _lease_seconds(lease),
             Path(snapshots).expanduser().resolve() if snapshots else None,
         )

@@ -100,12 +100,14 @@ class Server:
         return None if result is None else bool(result)
 
     def attempt(self, statement: str, /, **values: Any) -> None:
-        """Try once, on the caller's thread, something that does no harm if it fails."""
-        with contextlib.suppress(psycopg.Error, StoreError), self._line() as line:
-            try:
-                self._connected(line).execute(statement, values)
-            except psycopg.Error:
-                line.hang_up()
+        """Run on the caller's thread something that does no harm if it fails, or if it is done twice."""
+        with self._line() as line:
+            for _ in range(2):  # the connection may have broken while it was idle
+                try:
+                    self._connected(line).execute(statement, values)
+                    return
+                except (psycopg.Error, StoreError):
+                    line.hang_up()
 
     def connect(self) -> Connection[Row]:
         db = psycopg.connect(autocommit=True, **self._address.parameters)
