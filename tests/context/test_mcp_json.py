@@ -63,10 +63,11 @@ def test_an_empty_one_has_no_servers(work, text):
         ({"url": "https://example.org", "type": "sse"}, "line 8: `bad` uses sse"),
     ],
 )
-def test_a_faulty_server_costs_only_itself(work, caplog, server, cause):
+def test_a_faulty_server_costs_only_itself(work, server, cause):
     path = write(work / ".mcp.json", document(good={"command": "a"}, bad=server))
-    assert list(read_mcp_json(path).table["mcp"]) == ["good"]
-    assert f"{path}, {cause}" in caplog.text
+    layer = read_mcp_json(path)
+    assert list(layer.table["mcp"]) == ["good"]
+    assert f"{path}, {cause}" in layer.notices[0]
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ from turnwheel.extensions.permissions.policy import saved_approvals
 from turnwheel.extensions.permissions.settings import MODES, Permissions, Rule
 from turnwheel.manifest import trust
 from turnwheel.manifest.build import build_agent, with_model
-from turnwheel.manifest.layers import RESTRICTIONS, WORKSPACE_FILE, file_layers, merged, overlay
+from turnwheel.manifest.layers import RESTRICTIONS, WORKSPACE_FILE, file_layers, merged, notices_of, overlay
 from turnwheel.manifest.mcp_json import MCP_FILE
 from turnwheel.manifest.schema import Layer, Table, checked, parse_setting, read_layer
 from turnwheel.manifest.stored import recovered, without_keys
@@ -89,6 +89,7 @@ class Setup:
     agent_file: Path | None
     flags: Table
     """What the flags alone set, for a replay to lay over the files as they are by then."""
+    notices: Sequence[str] = ()
 
     @classmethod
     def for_new_turn(cls, flags: Flags, stored: dict[str, Any] | None, folder: Path | None = None) -> "Setup":
@@ -106,7 +107,7 @@ class Setup:
             say(f"The session's last turn had {', '.join(lifted)}. This one does not, unless you say so again.")
         if choice:
             say(choice)
-        return cls(table, workspace, _read_schema(flags.json_schema), agent_file, flags.over({}))
+        return cls(table, workspace, _read_schema(flags.json_schema), agent_file, flags.over({}), notices_of(layers))
 
     @classmethod
     def for_resume(cls, flags: Flags, stored: dict[str, Any] | None) -> "Setup":
@@ -130,7 +131,9 @@ class Setup:
     def agent(self, store: Store, **overrides: Any) -> Agent:
         table = overlay({"permissions": {"unattended": "deny"}}, self.table)
         controls = filter(None, [self.agent_file])
-        return build_agent(table, self.workspace, store=store, output=self.schema, control_files=controls, **overrides)
+        return build_agent(
+            table, self.workspace, self.notices, store=store, output=self.schema, control_files=controls, **overrides
+        )
 
     def stored(self) -> dict[str, Any]:
         agent = str(self.agent_file) if self.agent_file else None

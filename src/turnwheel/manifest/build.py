@@ -1,14 +1,18 @@
 """Making the agent that merged settings describe."""
 
+from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from turnwheel.agent import Agent
+from turnwheel.core.context import TurnContext
+from turnwheel.core.ending import Ending
 from turnwheel.core.errors import UsageError
+from turnwheel.core.extension import Extension
 from turnwheel.manifest.home import home, store_path
-from turnwheel.manifest.layers import WORKSPACE_FILE, file_layers, merged
+from turnwheel.manifest.layers import WORKSPACE_FILE, file_layers, merged, notices_of
 from turnwheel.manifest.schema import Manifest, Table, read_layer
 from turnwheel.models.config import model_with_key
 from turnwheel.models.presets import PRESETS
@@ -36,7 +40,21 @@ def with_model(table: Table) -> tuple[Table, str | None]:
     )
 
 
-def build_agent(table: Table, workspace: Path, /, **overrides: Any) -> Agent:
+class _Notices(Extension):
+    for_children = False
+
+    def __init__(self, notices: Sequence[str]) -> None:
+        self._notices = notices
+
+    async def around_turn(self, turn: TurnContext, proceed: Callable[[], Awaitable[Ending]]) -> Ending:
+        for notice in self._notices:
+            await turn.notice_once(notice, "settings")
+        return await proceed()
+
+
+def build_agent(table: Table, workspace: Path, notices: Sequence[str] = (), /, **overrides: Any) -> Agent:
+    if notices:
+        overrides["extensions"] = [_Notices(notices), *overrides.get("extensions", ())]
     return _build(table, workspace, overrides, depth=None)
 
 
@@ -64,9 +82,10 @@ def _build(table: Table, workspace: Path, overrides: dict[str, Any], depth: int 
 
 def agent_from_file(path: Path, overrides: dict[str, Any]) -> Agent:
     workspace = Path(overrides.get("workspace") or (path.parent if path.name == WORKSPACE_FILE else ".")).resolve()
-    table = merged(layer.table for layer in file_layers(workspace, path))
+    layers = file_layers(workspace, path)
+    table = merged(layer.table for layer in layers)
     if "model" in overrides:
         table.pop("model", None)
     else:
         table, _ = with_model(table)
-    return build_agent(table, workspace, **{"control_files": [path]} | overrides)
+    return build_agent(table, workspace, notices_of(layers), **{"control_files": [path]} | overrides)

@@ -1,6 +1,5 @@
 """Stacking the layers of settings, weakest first."""
 
-import logging
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -14,8 +13,6 @@ WORKSPACE_FILE = "turnwheel.toml"
 RESTRICTIONS = ("deny", "read_only")
 """Lists under `[permissions]` that add up across layers."""
 
-logger = logging.getLogger("turnwheel")
-
 
 def file_layers(workspace: Path, agent_file: Path | None = None, *, trusted: bool = False) -> list[Layer]:
     """The user's own file, the workspace's and the one named. Raises UsageError if the workspace's needs trust."""
@@ -26,13 +23,18 @@ def file_layers(workspace: Path, agent_file: Path | None = None, *, trusted: boo
         if trusted or not servers.table["mcp"] or trust.holds(servers):
             layers.append(servers)
         else:  # it may be there for another agent, so it does not stop this one
-            logger.warning("The servers in %s are not used. Read it, then run `turnwheel trust` there.", MCP_FILE)
+            notice = f"The servers in {MCP_FILE} are not used. Read it, then run `turnwheel trust` there."
+            layers.append(Layer(servers.source, {}, notices=(notice,)))
     if local.exists() and not (agent_file and agent_file.resolve() == local.resolve()):
         layer = read_layer(local)
         if not trusted:
             trust.require(layer, merged(each.table for each in layers))
         layers.append(layer)
     return [*layers, *([read_layer(agent_file)] if agent_file else [])]
+
+
+def notices_of(layers: Iterable[Layer]) -> list[str]:
+    return [notice for layer in layers for notice in layer.notices]
 
 
 def merged(tables: Iterable[Table]) -> Table:

@@ -1,7 +1,6 @@
 """`.mcp.json`, in which other agents' users already name their servers."""
 
 import json
-import logging
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -14,20 +13,18 @@ from turnwheel.manifest.schema import Layer, Table, checked
 MCP_FILE = ".mcp.json"
 _OUR_KEYS = {*McpServer.__struct_fields__} - {"timeout"}  # elsewhere, that one is in milliseconds
 
-logger = logging.getLogger("turnwheel")
-
 
 def read_mcp_json(path: Path) -> Layer:
     """Keys that are meant for other agents are passed over, and a server that we cannot use costs only itself."""
     file = Layer(str(path), {}, read_settings_file(path))
-    tables = {}
+    tables, notices = {}, []
     for name, server in _servers(file).items():
         try:
             if table := _table(file, name, server):
                 tables[name] = checked(Layer(file.source, {"mcp": {name: table}}, file.text)).table["mcp"][name]
         except UsageError as error:
-            logger.warning("%s That server is not used.", error)
-    return Layer(file.source, {"mcp": tables}, file.text)
+            notices.append(f"{error} That server is not used.")
+    return Layer(file.source, {"mcp": tables}, file.text, tuple(notices))
 
 
 def _servers(file: Layer) -> Table:

@@ -69,6 +69,8 @@ class Layer:
     source: str
     table: Table
     text: str = ""
+    notices: tuple[str, ...] = ()
+    """About what it holds that is not used."""
 
     def fault(self, path: tuple[str, ...], problem: str) -> UsageError:
         line = _line_of(self.text, path)
