@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
 from turnwheel.core import events as e
-from turnwheel.core.errors import UsageError, missing_extra
+from turnwheel.core.ending import EndTurn
+from turnwheel.core.errors import StoreError, UsageError, missing_extra
 from turnwheel.core.text import stable_id
 from turnwheel.core.tool import Effect
 from turnwheel.extensions.team.job import Job, Worker, first_of
@@ -17,19 +18,23 @@ from turnwheel.models.placeholders import secrets_in
 if TYPE_CHECKING:
     from turnwheel.extensions.team.remote_link import Link, Status
 
+IDEMPOTENT = "urn:turnwheel:a2a:idempotent-messages:1"
+"""The extension by which a card says that a message id starts only one task, however often it is sent."""
 PATIENCE_SECONDS = 60.0
 """For a member that has the task to come back, as after a restart."""
 _CANCEL_SECONDS = 3.0  # within the grace that a cancelled turn has
-_PAUSES = (0.05, 2.0)  # the first and the longest
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 2.0
 _TOPIC = "remote_tasks"
 
 
 class MemberError(Exception):
     """The message says what the member did, and follows its name."""
 
-    def __init__(self, code: str, message: str) -> None:
+    def __init__(self, code: str, message: str, *, may_have_arrived: bool = False) -> None:
         super().__init__(message)
         self.code = code
+        self.may_have_arrived = may_have_arrived
+        """The request left, and no response came."""
 
     @property
     def may_pass(self) -> bool:
@@ -78,6 +83,7 @@ class _Errand:
         self._job, self._turn, self._link, self._seconds = job, job.turn, link, seconds
         stored = job.turn.records(_TOPIC).get(job.id)
         self._kept = _Kept(**stored) if stored else _Kept(job.turn.elapsed + seconds)
+        self._may_have_it = stored is not None
         self._sending: asyncio.Task[Status] | None = None
         self._answered: set[str] = set()
         self._outage: tuple[float, MemberError] | None = None
@@ -96,7 +102,9 @@ class _Errand:
             pauses = job.stopping.result().pauses
             await self._leave(cancel=not pauses)
             return e.Result("suspended" if pauses else "cancelled")
-        except MemberError:
+        except StoreError:
+            raise  # the turn can be resumed, and will find the task again
+        except Exception:
             await self._leave(cancel=True)
             raise
         finally:
@@ -105,59 +113,72 @@ class _Errand:
 
     async def _leave(self, *, cancel: bool) -> None:
         """A task that is being sent is waited for, since it can be neither cancelled nor found again without its id."""
-        try:
+        may_work = True
+        with contextlib.suppress(MemberError, TimeoutError):
             async with asyncio.timeout(_CANCEL_SECONDS):
                 with contextlib.suppress(MemberError):
                     await (self._sending or asyncio.sleep(0))
                 if cancel and self._kept.task_id:
                     await self._link.cancel(self._kept.task_id)
-        except (MemberError, TimeoutError):
-            if cancel:
-                name = self._job.child.started.member
-                await self._turn.notice(f"{name} could not be told to cancel, and may still work.", "member_not_told")
+                may_work = self._may_have_it and not self._kept.task_id
+        if cancel and may_work:
+            name = self._job.child.started.member
+            await self._turn.notice(f"{name} could not be told to cancel, and may still be at work.", "member_not_told")
 
     async def _keep(self, kept: _Kept) -> None:
         self._kept = kept
         await self._turn.record(_TOPIC, self._job.id, kept._asdict())
 
     async def _send(self) -> "Status":
-        """If the process dies before the task's id is kept, the same message id asks the member for the same task."""
         await self._keep(self._kept)
+        await self._turn.log.store.flush()
         status = await self._link.send(self._job.id, self._job.child.started.task)
         await self._keep(self._kept._replace(task_id=status.task_id))
         return status
 
     async def _follow(self) -> e.Result:
-        if not self._kept.task_id:
-            await self._link.connect()
-            self._sending = asyncio.create_task(self._send())
-            if result := (await asyncio.shield(self._sending)).result:
-                return result
-        pause, longest = _PAUSES
+        pause = _FIRST_PAUSE
         while True:
             try:
-                status = await self._link.status(self._kept.task_id)
+                status = await (self._link.status(self._kept.task_id) if self._kept.task_id else self._hand_over())
                 self._outage = None
                 if status.result:
                     return status.result
-                if status.question:
-                    await self._pass_up(status, status.question)
-                else:
-                    await self._link.changed(self._kept.task_id)
+                moved = await (self._pass_up(status) if status.question else self._link.changed(status.task_id))
             except MemberError as error:
-                self._outage = self._outage or (self._turn.elapsed, error)
-                if not error.may_pass or self._turn.elapsed > self._outage[0] + PATIENCE_SECONDS:
+                self._outage, moved = self._outage or (self._turn.elapsed, error), False
+                is_worth_waiting = error.may_pass and (self._kept.task_id or self._may_have_it)
+                if not is_worth_waiting or self._turn.elapsed > self._outage[0] + PATIENCE_SECONDS:
                     raise
+            pause = _FIRST_PAUSE if moved else min(1.5 * pause, _LONGEST_PAUSE)
             await asyncio.sleep(pause)
-            pause = min(1.5 * pause, longest)
 
-    async def _pass_up(self, status: "Status", asked: e.Question) -> None:
+    async def _hand_over(self) -> "Status":
+        await self._link.connect()
+        if self._may_have_it and IDEMPOTENT not in self._link.extensions:
+            message = "may or may not have got the task, whose sending was cut short. Check before you repeat it."
+            raise MemberError("member_outcome_unknown", message)
+        self._sending = asyncio.create_task(self._send())
+        try:
+            return await asyncio.shield(self._sending)
+        except MemberError as error:
+            self._may_have_it |= error.may_have_arrived
+            raise
+
+    async def _pass_up(self, status: "Status") -> bool:
         """An answer may be days in coming, so it is sent only once the task is seen to ask the same still."""
-        job, question_id = self._job, stable_id(self._job.id, asked.id, asked.prompt, length=8)
-        if question_id not in job.child.answers:
-            started = job.child.started
-            prompt, call_id = f"{started.member} asks: {asked.prompt}", started.parent_call_id or ""
-            await job.ask(e.Question(question_id, asked.kind, prompt, call_id, asked.tool, asked.arguments))
-        elif question_id not in self._answered:
+        job, asked, started = self._job, status.question, self._job.child.started
+        assert asked
+        question_id = stable_id(job.id, asked.id, asked.prompt, length=8)
+        if question_id in self._answered:
+            return False
+        if question_id in job.child.answers:
             await self._link.answer(f"{job.id}-{question_id}", status, job.child.answers[question_id])
             self._answered.add(question_id)
+            return True
+        prompt, call_id = f"{started.member} asks: {asked.prompt}", started.parent_call_id or ""
+        try:
+            await job.ask(e.Question(question_id, asked.kind, prompt, call_id, asked.tool, asked.arguments))
+        except EndTurn:  # the parent is stopping, and has yet to say whether for good
+            await first_of(job.stopping)
+        return True

@@ -9,9 +9,9 @@ from typing import Any, Literal, NamedTuple, Self, cast
 import httpx
 import msgspec
 from a2a import types as a2a
-from a2a.client import Client, ClientConfig, ClientFactory
+from a2a.client import Client, ClientCallContext, ClientConfig, ClientFactory
 from a2a.client.card_resolver import parse_agent_card
-from a2a.client.errors import A2AClientTimeoutError
+from a2a.client.errors import A2AClientError
 from a2a.utils.constants import AGENT_CARD_WELL_KNOWN_PATH
 from a2a.utils.errors import A2AError, TaskNotCancelableError, TaskNotFoundError
 from google.protobuf.json_format import MessageToDict, ParseDict, ParseError
@@ -28,7 +28,8 @@ from turnwheel.net.routes import RouteError, tls_context
 MAX_RESPONSE_BYTES = 64 * 2**20
 MAX_ANSWER_CHARS = 2**20
 _MAX_REMARK_CHARS = 10_000
-_TIMEOUT = httpx.Timeout(60, connect=10)
+_TIMEOUT = httpx.Timeout(30, connect=10, read=None)  # an agent may do all its work before it responds to a message
+_PROMPTLY = ClientCallContext(timeout=30)
 _BINDINGS = ["JSONRPC", "HTTP+JSON"]
 _AT_WORK = (a2a.TaskState.TASK_STATE_SUBMITTED, a2a.TaskState.TASK_STATE_WORKING, a2a.TaskState.TASK_STATE_UNSPECIFIED)
 _ENDINGS: dict[int, tuple[e.Outcome, str, str]] = {
@@ -73,6 +74,8 @@ class Link:
             )
         except (ValueError, ImportError, RouteError) as error:  # the second is for a SOCKS proxy
             raise MemberError("member_misconfigured", f"is not set up: {str(error).removesuffix('.')}.") from error
+        self.extensions: set[str] = set()
+        """Those that its card declares, once connected."""
         self._client: Client | None = None
         self._subscriber: Client | None = None
 
@@ -88,7 +91,9 @@ class Link:
             url = self._url
             path = url.path if url.path.endswith(".json") else url.path.rstrip("/") + AGENT_CARD_WELL_KNOWN_PATH
             with self._failures():
-                card = parse_agent_card((await self._http.get(url.copy_with(path=path))).raise_for_status().json())
+                response = await self._http.get(url.copy_with(path=path), timeout=_PROMPTLY.timeout)
+                card = parse_agent_card(response.raise_for_status().json())
+                self.extensions = {extension.uri for extension in card.capabilities.extensions}
                 for interface in card.supported_interfaces:
                     interface.url = str(url.copy_with(raw_path=httpx.URL(interface.url).raw_path))
                 self._client = self._client_of(card, streaming=False)
@@ -125,18 +130,19 @@ class Link:
     async def status(self, task_id: str) -> Status:
         client = await self.connect()
         with self._failures():
-            return _status(await client.get_task(a2a.GetTaskRequest(id=task_id, history_length=1)))
+            return _status(await client.get_task(a2a.GetTaskRequest(id=task_id, history_length=1), context=_PROMPTLY))
 
-    async def changed(self, task_id: str) -> None:
-        """Wait until it is worth asking for the status again. The stream only spares polling, so it may fail."""
+    async def changed(self, task_id: str) -> bool:
+        """Wait until the task is no longer at work. False if the stream cannot tell: it only spares polling."""
         if self._subscriber is None:
-            return
-        updates = self._subscriber.subscribe(a2a.SubscribeToTaskRequest(id=task_id))
+            return False
+        updates = self._subscriber.subscribe(a2a.SubscribeToTaskRequest(id=task_id), context=_PROMPTLY)
         with contextlib.suppress(MemberError), self._failures():
             async with contextlib.aclosing(cast(AsyncGenerator[a2a.StreamResponse, None], updates)) as stream:
                 async for update in stream:
                     if update.task.status.state not in _AT_WORK or update.status_update.status.state not in _AT_WORK:
-                        return
+                        return True
+        return False
 
     async def cancel(self, task_id: str) -> None:
         client = await self.connect()
@@ -154,22 +160,26 @@ class Link:
         """The libraries' messages hold whole URLs, which may hold keys."""
         cause, where = error.__cause__ if isinstance(error, A2AError) else error, self._url.netloc.decode()
         if isinstance(cause, httpx.TransportError):
-            reason = "no response in time" if isinstance(error, A2AClientTimeoutError) else str(cause)
-            return MemberError("member_unreachable", f"is unreachable at {where}: {reason or type(cause).__name__}.")
+            reason = "no response in time" if isinstance(cause, httpx.TimeoutException) else str(cause).rstrip(".")
+            left = not isinstance(cause, httpx.ConnectError | httpx.ConnectTimeout | httpx.ProxyError)
+            message = f"is unreachable at {where}: {reason or 'the connection broke'}."
+            return MemberError("member_unreachable", message, may_have_arrived=left)
+        if isinstance(error, TaskNotFoundError):
+            return MemberError("member_lost_task", "no longer has the task, which may have been done in part.")
+        said = shorten(str(error), _MAX_REMARK_CHARS)
         if not isinstance(cause, httpx.HTTPStatusError):
-            said = shorten(str(error), _MAX_REMARK_CHARS)
-            if isinstance(error, TaskNotFoundError):
-                return MemberError("member_lost_task", "no longer has the task, which may have been done in part.")
             return MemberError("member_failed", f"gave an error, or a response that is not A2A: {said}")
         status = cause.response.status_code
-        gave = f"{where}{cause.request.url.path} gave HTTP {status}"
+        gave = f"{where}{cause.request.url.path} gave HTTP {status}."
         if status in (429, 503):
-            return MemberError("member_busy", f"is busy: {gave}. Try again later.")
+            return MemberError("member_busy", f"is busy: {gave} Try again later.")
         if status in (502, 504):
-            return MemberError("member_unreachable", f"is unreachable: {gave}.")
+            return MemberError("member_unreachable", f"is unreachable: {gave}", may_have_arrived=True)
         if status in (401, 403):
-            return MemberError("member_unauthorized", f"did not let us in: {gave}. Check its `headers`.")
-        return MemberError("member_failed", f"failed: {gave}.{' Check its `url`.' * (status < 406)}")
+            return MemberError("member_unauthorized", f"refused the request: {gave} Check its `url` and `headers`.")
+        is_members_own = isinstance(error, A2AError) and not isinstance(error, A2AClientError)
+        advice = said if is_members_own else "Check its `url`." * (status < 406)
+        return MemberError("member_failed", f"failed: {gave} {advice}".strip())
 
 
 def _checked_url(text: str) -> httpx.URL:

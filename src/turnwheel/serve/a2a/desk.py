@@ -115,7 +115,8 @@ class Desk:
             async with self._replying.setdefault(letter.task_id, asyncio.Lock()):
                 return await self._reply(caller, letter)
         context = await self._read(await self._session_for(caller, letter))
-        if task := context.task_of(letter.id):
+        task = context.task_of(letter.id)
+        if task and task.state != "submitted":  # or the first attempt may have stored it, and failed to start it
             return Found(context, task)
         return await self._send(caller, context.info, letter)
 
@@ -171,9 +172,7 @@ class Desk:
 
     async def cancel(self, caller: Caller, task_id: str) -> Task:
         context, task = await self.find(caller, task_id)
-        if task.state == "submitted" and any(
-            each.state in ("working", "input_required") for each in context.tasks.values()
-        ):
+        if task.turn_id in context.queued and context.current:
             session = await self.service.open(caller, task.session_id)
             await session.between_turns(lambda control: _withdraw(control, context.queued[task.turn_id]))
         elif not task.has_ended:

@@ -11,6 +11,7 @@ from starlette.routing import BaseRoute, Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from turnwheel.core.errors import UsageError, missing_extra
+from turnwheel.extensions.team.remote import IDEMPOTENT
 from turnwheel.serve.a2a.desk import Desk
 from turnwheel.serve.errors import UnavailableError
 from turnwheel.serve.responses import json_response
@@ -32,12 +33,13 @@ async def _card(service: Service, request: Request) -> Response:
     """Anyone may read it, so it tells nothing of the instructions or the tools."""
     url = request.url.replace(path=request.scope.get("root_path", "").rstrip("/") + _PATH, query="")
     description = service.agent.description or "An agent that takes tasks in plain words."
+    idempotent = {"uri": IDEMPOTENT, "description": "A messageId that is sent again starts nothing new."}
     card = {
         "name": service.name,
         "description": description,
         "version": service.version,
         "supportedInterfaces": [{"url": str(url), "protocolBinding": "JSONRPC", "protocolVersion": "1.0"}],
-        "capabilities": {"streaming": True, "pushNotifications": False},
+        "capabilities": {"streaming": True, "pushNotifications": False, "extensions": [idempotent]},
         "securitySchemes": {"token": {"httpAuthSecurityScheme": {"scheme": "Bearer"}}},
         "securityRequirements": [{"schemes": {"token": {}}}],
         "defaultInputModes": ["text/plain", "application/json", *_IMAGE_TYPES],

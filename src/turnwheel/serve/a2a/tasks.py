@@ -96,6 +96,11 @@ class Context:
             context._foresee(mail)
         return context
 
+    @property
+    def current(self) -> Task | None:
+        """The one that has begun and not ended."""
+        return next((task for task in self.tasks.values() if task.state in ("working", "input_required")), None)
+
     def task_of(self, message_id: str) -> Task | None:
         return next((task for task in reversed(self.tasks.values()) if message_id in task.history), None)
 
@@ -103,7 +108,7 @@ class Context:
         self.seq = max(self.seq, entry.seq)
         if isinstance(entry, e.Record):
             self._note(entry)
-        elif isinstance(entry, e.TurnStarted) or entry.turn_id in self.tasks:
+        elif entry.turn_id:
             self._task(entry.turn_id).apply(entry)
         if isinstance(entry, e.Result):
             for returned in entry.undelivered:
@@ -130,7 +135,7 @@ class Context:
 
     def _foresee(self, mail: Mail) -> None:
         """What is in the inbox has been acknowledged, so it must show already."""
-        current = next((task for task in self.tasks.values() if task.state in ("working", "input_required")), None)
+        current = self.current
         if isinstance(mail, Decision) and isinstance(mail.entry, e.Record):
             self._note(mail.entry)
         elif isinstance(mail, Decision) and current:
