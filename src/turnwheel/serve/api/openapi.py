@@ -19,6 +19,8 @@ _LAST_EVENT_ID = {"name": "Last-Event-ID", "in": "header", "schema": {"type": "s
 _EVENTS = (
     "Each event's data is one `Event`. A stored event's id is its seq. Ignore types and fields that you do not know."
 )
+_DATA = {"type": "string", "contentMediaType": "application/json", "contentSchema": {"$ref": "#/components/schemas/Event"}}
+_FRAME = {"type": "object", "properties": {"id": {"type": "string"}, "data": _DATA}}
 
 
 def describe(operations: Sequence[Operation]) -> Json:
@@ -75,7 +77,7 @@ def _parameters(operation: Operation) -> Iterator[Json]:
 def _success(operation: Operation, schemas: dict[Any, Json], operations: Sequence[Operation]) -> Json:
     kind, response = operation.types["return"], dict[str, Any](description=HTTPStatus(operation.status).phrase)
     if kind is EventStream:
-        return {"description": _EVENTS, "content": {"text/event-stream": {"schema": {"type": "string"}}}}
+        return {"description": _EVENTS, "content": {"text/event-stream": {"schema": _FRAME}}}
     if kind is Response:
         response["content"] = {"image/*": {}, "application/octet-stream": {}}
     elif _is_json(kind):
