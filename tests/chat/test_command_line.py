@@ -3,18 +3,20 @@ import re
 import subprocess
 import sys
 import tomllib
+from pathlib import Path
 
 from turnwheel import Agent
-from turnwheel.cli import turnwheel
+from turnwheel.cli.group import turnwheel
+from turnwheel.manifest.schema import Manifest
 
 
-def test_help_is_whole_and_imports_nothing_heavy():
+def test_help_names_every_command_and_imports_nothing_heavy(cli):
     command = [sys.executable, "-X", "importtime", "-m", "turnwheel", "--help"]
-    done = subprocess.run(command, capture_output=True, text=True, check=True, env=os.environ | {"COLUMNS": "80"})
-    assert all(re.search(rf"^  {name} +[A-Z]", done.stdout, re.MULTILINE) for name in turnwheel.commands)
-    assert "Examples:" in done.stdout
-    assert "...\n" not in done.stdout.partition("\n")[2]
-    assert not re.search(r"\| +(rich|prompt_toolkit|asyncio|msgspec)$", done.stderr, re.MULTILINE)
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert sorted(re.findall(r"^  (?!turnwheel)(\S+) +[A-Z]", done.stdout, re.MULTILINE)) == sorted(turnwheel.commands)
+    assert cli("help").stdout == done.stdout
+    assert max(map(len, done.stdout.split("\n"))) < 80
+    assert not re.search(r"\| +(click|rich|prompt_toolkit|asyncio|msgspec)$", done.stderr, re.MULTILINE)
 
 
 def test_a_closed_pipe_is_no_error():
@@ -62,3 +64,10 @@ def test_bash_completes_commands_flags_and_sessions(cli, provider, tmp_path):
     environment = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
     done = subprocess.run(["bash", "-c", script], capture_output=True, text=True, check=True, env=environment)
     assert done.stdout.split("\n") == ["rewind", "--max-steps", "read-only", "trip", ""]
+
+
+def test_the_reference_names_every_command_and_table():
+    page = (Path(__file__).parents[2] / "docs/cli.md").read_text()
+    assert [
+        name for name in (*turnwheel.commands, *Manifest.__struct_fields__) if not re.search(rf"`\[*{name}\b", page)
+    ] == []
