@@ -324,6 +324,8 @@ async def test_bad_messages_are_refused_and_leave_nothing_behind(serving):
             for attempt in (alice.send(*parts, **fields), collect(alice.stream(*parts, **fields))):
                 with pytest.raises(error):
                     await attempt
+        for body in (b"", b"\xff", b'{"id": NaN}', b'{"id": 1e999}', rb'{"id": "\ud800"}'):
+            assert (await alice.http.post("/a2a", content=body)).json()["error"]["code"] == -32700
         old = await alice.http.post("/a2a", json={"jsonrpc": "2.0", "id": 1, "method": "ListTasks"})
         assert old.json()["error"]["code"] == -32009  # it named no version
         with pytest.raises(errors.PushNotificationNotSupportedError):

@@ -7,15 +7,19 @@ import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from typing import Any, NoReturn
 
+import msgspec
 from a2a import types as a2a
 from a2a.server.context import ServerCallContext
+from a2a.server.jsonrpc_models import JSONParseError
 from a2a.server.request_handlers.request_handler import RequestHandler
+from a2a.server.request_handlers.response_helpers import build_error_response
 from a2a.server.routes.jsonrpc_dispatcher import JsonRpcDispatcher
 from a2a.utils import errors
 from a2a.utils import task as checks
 from a2a.utils.constants import DEFAULT_LIST_TASKS_PAGE_SIZE
 from a2a.utils.proto_utils import validate_proto_required_fields
 from starlette.requests import Request
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from turnwheel.core.errors import TurnwheelError
@@ -26,7 +30,7 @@ from turnwheel.serve.a2a.tasks import Task
 from turnwheel.serve.a2a.updates import Update, Updates
 from turnwheel.serve.errors import UnavailableError, status_and_code
 from turnwheel.serve.guard import caller_of
-from turnwheel.serve.responses import PRIVATE, disconnected
+from turnwheel.serve.responses import PRIVATE, disconnected, json_response
 from turnwheel.serve.subscription import Subscription
 
 _ERRORS = {400: errors.InvalidParamsError, 404: errors.TaskNotFoundError}
@@ -44,10 +48,19 @@ class Endpoint:
         request = Request(scope, receive)
         with contextlib.ExitStack() as subscriptions:  # the SDK does not close a stream that its client has left
             handler = _Handler(self._desk, request, subscriptions)
-            response = await JsonRpcDispatcher(handler).handle_requests(request)
+            response = await _unreadable(request) or await JsonRpcDispatcher(handler).handle_requests(request)
             response.status_code = handler.http_status
             response.headers.update(PRIVATE | ({"retry-after": "1"} if handler.http_status in (429, 503) else {}))
             await response(scope, receive, send)
+
+
+async def _unreadable(request: Request) -> Response | None:
+    """The SDK lets in NaN and halves of surrogate pairs, and then cannot write a response that holds them."""
+    try:
+        msgspec.json.decode(await request.body())
+    except ValueError as error:
+        return json_response(build_error_response(None, JSONParseError(message=f"The body is not JSON: {error}.")))
+    return None
 
 
 class _Handler(RequestHandler):

@@ -47,10 +47,7 @@ def letter(message: a2a.Message) -> Letter:
 def _piece(part: a2a.Part) -> str | Image:
     name = shorten(part.filename, 200) or "A file"
     if part.HasField("data"):
-        try:
-            return msgspec.json.encode(MessageToDict(part.data), order="sorted").decode()
-        except ValueError as error:
-            raise UsageError("A data part holds a number that JSON cannot. Send it as text.") from error
+        return msgspec.json.encode(MessageToDict(part.data), order="sorted").decode()
     if part.HasField("url"):  # if it is fetched at all, it is by a tool, through the gate
         return f"{name} is at {part.url}"
     if not part.HasField("raw"):
