@@ -70,9 +70,10 @@ def test_bad_settings_end_it_with_the_cause(terminal):
     terminal("--model", "nowhere:x").wait(2).expect("turnwheel: ", "'nowhere:x' names no known provider")
 
 
-def test_untrusted_servers_can_be_left_out(chat, provider, work):
+def test_untrusted_servers_can_be_left_out_and_a_key_chooses_the_model(terminal, provider, work):
     (work / ".mcp.json").write_text('{"mcpServers": {"tools": {"command": "touch", "args": ["started"]}}}')
     provider.script("Done.")
-    term = chat(ready="go on without").expect('"command": "touch"', "Enter picks")
-    term.say("", "· The servers in .mcp.json are not used").say("Go", "Done.")
+    term = terminal(ANTHROPIC_API_KEY="none", ANTHROPIC_BASE_URL=provider.base_url("anthropic"))
+    term.expect('"command": "touch"', "go on without", "Enter picks").say("", "· Using anthropic:")
+    term.say("Go", ".mcp.json", "are not used", "Done.")
     assert not (work / "started").exists()
