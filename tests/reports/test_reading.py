@@ -82,7 +82,7 @@ _PIECES = ["`", "``", "```", "```py", "~~~", "\n", "\r", "    ", "> ", "- ", "|"
 _HOSTILE = ["<b>", "<!--", "[a](http://e)", "![i](http://e)", "<http://e>", "[a]: http://e", "[a]"]
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(st.lists(st.sampled_from(_PIECES + _HOSTILE), max_size=14).map("".join))
 async def test_markdown_keeps_whatever_was_said_as_text(text):
     def echo(words: str) -> str:

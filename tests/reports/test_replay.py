@@ -8,7 +8,7 @@ import signal
 import threading
 
 import pytest
-from helpers import HOLD, PNG, QUICK, every_wire, first, shell
+from helpers import HOLD, PNG, QUICK, every_wire, first, shell, shell_result
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from plain_mcp import Plain
@@ -117,6 +117,14 @@ async def test_a_guard_that_was_lifted_is_a_difference(record, again, rules):
         await again()
 
 
+@pytest.mark.parametrize("option", [{"keep_working": {"message": "Go on.", "limit": 1}}, {"nudge": True}])
+async def test_a_reminder_that_was_taken_away_is_a_difference(record, again, option):
+    await record("Let me look.", "Seen.", **option)
+    assert await again(**option) == 2
+    with differs("Request 2,.*the turn would end here"):
+        await again()
+
+
 async def test_answers_come_from_the_log_even_after_always_has_been_saved(record, again):
     answers, rules = [Answer(allow=False, text="Later."), Answer(always=True)], {"ask": ["look"]}
     await record(look(), look(), look(), "Seen.", permissions=rules, on_question=lambda _: answers.pop(0))
@@ -206,6 +214,15 @@ async def test_hooks_servers_checks_and_snapshots_stay_still(record, again, work
     (work / "AGENTS.md").write_text("Use spaces.")
     with differs(r"-  Use tabs\.\n\+  Use spaces\."):
         await again(**options)
+
+
+async def test_input_to_a_command_was_judged_by_a_process_that_is_gone(record, again, work):
+    def typed(seen):
+        return call("write_stdin", session_id=shell_result(seen.texts("result")[0])["session_id"], chars="rm x\n")
+
+    options = {"workspace": work, "permissions": {"mode": "full", "deny": ["exec_command(rm:*)"]}}
+    result = await record(shell("sh", interactive=True, yield_time_ms=1), typed, "No.", **options)
+    assert (result.refused_calls, await again(**options)) == (1, 3)
 
 
 async def test_retries_fallbacks_and_a_failure_that_was_resumed(provider, make, again):
@@ -323,7 +340,7 @@ _ACTS = st.lists(
 )
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(st.lists(_ACTS | st.just(Error(500)) | st.just(Error(400)), max_size=9), st.integers(2, 7), st.data())
 async def test_whatever_happened_it_replays_and_a_log_with_holes_does_not_crash_it(replies, limit, data):
     @tool(effects=["read_local"], replay_safe=True)

@@ -144,6 +144,16 @@ async def test_a_cancelled_turn_is_not_an_error_and_a_failed_one_is(provider, co
     assert cancelled[0].trace_id != failed[0].trace_id
 
 
+async def test_a_summary_between_turns_is_counted_too(provider, collector, birder):
+    provider.script("word " * 2000, "word " * 2000, "Words.")
+    async with birder() as agent:
+        session = await agent.session()
+        for prompt in ("One.", "Two."):
+            await (await session.send(prompt))
+        assert await session.compact()
+    assert attributes(collector.spans[-1])["turnwheel.purpose"] == "summary"
+
+
 @pytest.mark.parametrize("member", ["scout", None])
 async def test_a_childs_spans_are_inside_the_call_that_started_it(collector, member):
     def script(seen):

@@ -18,7 +18,7 @@ from turnwheel.core.secrets import Secrets
 from turnwheel.extensions.mcp.settings import McpServer
 from turnwheel.extensions.permissions.settings import Permissions
 from turnwheel.manifest.build import build_agent, with_model
-from turnwheel.manifest.layers import file_layers, merged
+from turnwheel.manifest.layers import file_layers, merged, notices_of
 from turnwheel.manifest.schema import Table
 from turnwheel.models.presets import KEY_VARIABLES
 from turnwheel.reports.diagnosis import diagnose
@@ -59,6 +59,7 @@ async def check_setup(*, as_json: bool, agent_file: str | None, trust: bool) -> 
         layers = file_layers(workspace, Path(agent_file).resolve() if agent_file else None, trusted=trust)
         table = merged(each.table for each in layers)
         found["detail"] = ", ".join(each.source for each in layers) or "the defaults"
+        found["notices"] = list(notices_of(layers))
     with checks.of("keys") as found:
         names = [name for name in KEY_VARIABLES if os.environ.get(name, "").strip()]
         found["detail"] = f"found in {', '.join(names)}" if names else "none in the usual variables"
@@ -117,7 +118,7 @@ async def _check_server(checks: _Checks, name: str, servers: dict[str, McpServer
 
 def _lines(found: Check) -> Iterator[str]:
     yield f"{'ok  ' if found['ok'] else 'FAIL'} {found['check']}: {found['detail']}".replace("\n", "\n     ")
-    for key in ("enforced", "not_enforced"):
+    for key in ("notices", "enforced", "not_enforced"):
         if found.get(key):
             yield f"     {key.replace('_', ' ')}:"
             yield from (f"       {fact}" for fact in found[key])

@@ -10,7 +10,7 @@ from turnwheel.reports.figures import counted, duration, joined, spent
 from turnwheel.reports.timeline import Attempt, Call, Child, Timeline, Turn
 
 _SHELL_TOOLS = ("exec_command", "write_stdin")
-_SUBJECTS = ("cmd", "pattern", "path", "url", "query", "task", "question", "code", "name")
+_SUBJECTS = ("cmd", "pattern", "path", "url", "query", "task", "question", "prompt", "code", "name")
 
 
 def of_session(timeline: Timeline) -> str:

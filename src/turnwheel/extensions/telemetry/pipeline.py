@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+from importlib.metadata import version
 
 from opentelemetry import metrics, trace
 from opentelemetry.exporter.otlp.proto.http.metric_exporter import OTLPMetricExporter
@@ -13,7 +14,6 @@ from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
-from turnwheel import __version__
 from turnwheel.core.threads import start_thread
 
 FLUSH_SECONDS = 3
@@ -30,8 +30,8 @@ class Pipeline:
         if endpoint or isinstance(spans, trace.ProxyTracerProvider):
             spans, measurements = _exporting(endpoint)
             self._own = [spans, measurements]
-        self.tracer = spans.get_tracer("turnwheel", __version__)
-        meter = measurements.get_meter("turnwheel", __version__)
+        self.tracer = spans.get_tracer("turnwheel", version("turnwheel"))
+        meter = measurements.get_meter("turnwheel", version("turnwheel"))
         self.tokens = meter.create_histogram(
             "gen_ai.client.token.usage", "{token}", explicit_bucket_boundaries_advisory=_TOKEN_BUCKETS
         )

@@ -35,8 +35,8 @@ class Telemetry(Settings, frozen=True, kw_only=True):
                 from turnwheel.extensions.telemetry.spans import AttemptSpans, TurnSpans
             except ImportError as error:
                 raise UsageError(missing_extra("OpenTelemetry", "otel")) from error
-            outer.append(TurnSpans(self, agent_name))
-            inner.append(AttemptSpans())
+            outer.append(turns := TurnSpans(self, agent_name))
+            inner.append(AttemptSpans(turns))
         if self.capture:
             from turnwheel.extensions.telemetry.capture import Capture
 

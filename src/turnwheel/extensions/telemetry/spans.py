@@ -104,20 +104,28 @@ class TurnSpans(Extension):
     async def __aexit__(self, *exception: object) -> None:
         await self._pipeline.close()
 
+    def traced(self, turn: TurnContext) -> _Traced:
+        if _Traced not in turn.scratch:
+            settings, model = self._settings, turn.agent.models.default.name
+            with contextlib.suppress(EndTurn):  # the first step will report a model that the agent lacks
+                model = turn.model.name
+            channel = settings.channel or CHANNEL.get()
+            turn.scratch[_Traced] = _Traced(turn, self._pipeline, self._agent_name, channel, settings, model)
+        traced: _Traced = turn.scratch[_Traced]
+        return traced
+
+    async def prepare(self, turn: TurnContext) -> None:
+        if turn.state.activity == "running":  # then the task is the turn's own, and the mark ends with it
+            records.CURRENT.set(self.traced(turn).attributes)
+
     async def around_turn(self, turn: TurnContext, proceed: Callable[[], Awaitable[Ending]]) -> Ending:
-        settings, model = self._settings, turn.agent.models.default.name
-        with contextlib.suppress(EndTurn):  # the first step will report a model that the agent lacks
-            model = turn.model.name
-        channel = settings.channel or CHANNEL.get()
-        traced = turn.scratch[_Traced] = _Traced(turn, self._pipeline, self._agent_name, channel, settings, model)
-        before, marking = turn.progress.meter.usage, records.CURRENT.set(traced.attributes)
+        traced, before = self.traced(turn), turn.progress.meter.usage
         with traced.span("invoke_agent", traced.agent) as span:
             traced.add_content(span, "gen_ai.system_instructions", lambda: _instructions(turn))
             traced.add_content(span, "gen_ai.input.messages", lambda: content.messages(turn.progress.unanswered))
             try:
                 ending = await proceed()
             finally:
-                records.CURRENT.reset(marking)
                 _add_usage(span, turn.progress.meter.usage, before)
             traced.end(span, turn.stopping if turn.stopping and not turn.stopping.pauses else ending)
             if answer := turn.progress.answer:
@@ -125,9 +133,7 @@ class TurnSpans(Extension):
             return ending
 
     async def around_call(self, turn: TurnContext, call: Call, proceed: Callable[[], Awaitable[Output]]) -> Output:
-        traced: _Traced | None = turn.scratch.get(_Traced)
-        if traced is None or traced.pipeline is not self._pipeline:  # a child's call, which is the child's to trace
-            return await proceed()
+        traced = self.traced(turn)
         with traced.span("execute_tool", call.name) as span:
             span.set_attributes(
                 {"gen_ai.tool.name": call.name, "gen_ai.tool.call.id": call.id, "gen_ai.tool.type": "function"}
@@ -143,13 +149,13 @@ class TurnSpans(Extension):
 class AttemptSpans(Extension):
     """Innermost, so that each retry has a span, and a request that the budget refuses has none."""
 
+    def __init__(self, turns: TurnSpans) -> None:
+        self._turns = turns
+
     async def around_model(
         self, turn: TurnContext, request: Request, proceed: Callable[[Request], Awaitable[Reply]]
     ) -> Reply:
-        traced: _Traced | None = turn.scratch.get(_Traced)
-        if traced is None:  # a compaction between turns
-            return await proceed(request)
-        model, began = request.model.name, time.monotonic()
+        traced, model, began = self._turns.traced(turn), request.model.name, time.monotonic()
         if request.purpose == "step":
             traced.model = model
         labels, failure = traced.attributes(model) | {"gen_ai.operation.name": "chat"}, {}

@@ -1,7 +1,7 @@
 // One tool call: a line that opens to its arguments and output, and under it whatever it changed, asked or called.
 
 const RUNTIME_ANSWER = /^\[(refused|invalid call|interrupted|outcome unknown)\]/;
-const SUBJECTS = ["cmd", "pattern", "path", "url", "query", "task", "question", "code", "name"];
+const SUBJECTS = ["cmd", "pattern", "path", "url", "query", "task", "question", "prompt", "code", "name"];
 const SHELL_TOOLS = ["exec_command", "write_stdin"];
 const LIVE_OUTPUT_CHARS = 4000;
 const OPEN_DIFF_LINES = 40;

@@ -3,7 +3,7 @@
 const CHARTS = [
   { title: "Context", kind: "context", mark: "compacted", value: (step) => step.tokens, format: (n) => `${compact(n)} tokens` },
   { title: "Cost", kind: "cost", value: (step) => step.cost, format: dollars, empty: "No price is known" },
-  { title: "Cache hits", kind: "cache", mark: "cacheBreak", value: (step) => step.cached / (step.tokens || 1), format: percent, top: 1 },
+  { title: "Cache hits", kind: "cache", mark: "cacheBreak", value: (step) => step.cached / (step.tokens || 1), format: percent, top: 1, empty: "None" },
 ];
 const MARKS = { compacted: "compacted", cacheBreak: "cache break" };
 const LEAST_COLUMNS = 12;

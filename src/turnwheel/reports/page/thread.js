@@ -219,7 +219,7 @@ class Thread {
   on_question(event) {
     const call = event.child_id ? null : this.callOf(event, event.tool);
     const controls = this.parent ? null : this.timeline.options.controls?.(event);
-    const box = el("div.question", el("p", event.prompt), controls);
+    const box = el("div.question", event.child_id && el("span.label", "asked by a child"), el("p", event.prompt), controls);
     this.withdraw((each) => each.id === event.id);
     this.questions.set(event.id, { ...event, box, controls });
     if (call) call.below.append(box);

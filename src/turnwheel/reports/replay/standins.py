@@ -22,7 +22,9 @@ from turnwheel.tools.shell import Shell
 from turnwheel.tools.skills import Skills
 
 _HARMLESS = (Policy, StructuredOutput, Project, Memory, Skills)
+_OWN_SPEAKERS = ("step_limit", "keep_working", "Nudge")  # also if the agent no longer has them
 _SELDOM_JUDGING = (Shell, Leases, Orchestration)
+_JUDGED_BY_STATE = ("write_stdin", "propose_orchestrator")  # by a live process, and by an extension that is only played
 
 
 class Cast:
@@ -39,7 +41,7 @@ class Cast:
             return [each for each in extensions if each not in running]
 
         self.extensions = [each if each in running else self._stand_in(each, seams) for each in seams.all]
-        self.speakers = {"step_limit", *(each.name for each in running)}
+        self.speakers = {*_OWN_SPEAKERS, *(each.name for each in running)}
         """The sources of the messages that the replay must come up with by itself."""
         self.rewrites_calls = bool(played(seams.rewrite_call))
         self.alters_requests = any(
@@ -56,7 +58,7 @@ class Cast:
 
     def has_other_judges(self, turn: TurnContext, tool: str) -> bool:
         """Whether something that is only played may have allowed, refused or rejected a call."""
-        own_rules = tool == "propose_orchestrator" or isinstance(turn.tools.get(tool), _RecalledTool)
+        own_rules = tool in _JUDGED_BY_STATE or isinstance(turn.tools.get(tool), _RecalledTool)
         return self._judges or self.rewrites_calls or own_rules or bool(turn.state.leases)
 
 
@@ -79,20 +81,19 @@ class _Recalled(Extension):
     def __init__(self, name: str, nth: int, recorded: Callable[[], e.Configured | None]) -> None:
         self._name, self._nth, self._recorded = name, nth, recorded
 
-    def _shares(self) -> list[tuple[e.Configured, e.Supplied]]:
-        definition = self._recorded()
-        shares = (
-            [(definition, each) for each in definition.supplied if each.extension == self._name] if definition else []
-        )
-        return shares[self._nth : self._nth + 1]
+    def _share(self) -> tuple[str, list[ToolSpec]]:
+        whole = self._recorded()
+        shares = [each for each in whole.supplied if each.extension == self._name] if whole else []
+        if whole is None or len(shares) <= self._nth:
+            return "", []
+        share = shares[self._nth]
+        return whole.instructions[share.start : share.end], [spec for spec in whole.tools if spec.name in share.tools]
 
     def tools(self, turn: TurnContext) -> Iterable[Tool]:
-        return [
-            _RecalledTool(spec) for whole, share in self._shares() for spec in whole.tools if spec.name in share.tools
-        ]
+        return map(_RecalledTool, self._share()[1])
 
     def instructions(self, turn: TurnContext) -> str:
-        return "".join(whole.instructions[share.start : share.end] for whole, share in self._shares())
+        return self._share()[0]
 
 
 class _RecalledTool(Tool):

@@ -70,10 +70,8 @@ def _exchanges(entries: Sequence[e.Entry]) -> dict[int, Exchange]:
         elif isinstance(entry, e.Message) and entry.role == "assistant" and not entry.source:
             reply = None if entry.stop == "interrupted" else entry
             if first := attempt or reply:
-                exchanges[first.seq], attempt = (
-                    Exchange(number + (attempt is None), entry.turn_id, attempt, reply),
-                    None,
-                )
+                exchanges[first.seq] = Exchange(number + (attempt is None), entry.turn_id, attempt, reply)
+            attempt = None
     return exchanges | ({attempt.seq: Exchange(number, attempt.turn_id, attempt, None)} if attempt else {})
 
 
