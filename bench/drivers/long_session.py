@@ -6,8 +6,7 @@ import statistics
 import sys
 import time
 
-from turnwheel import Agent, Limits, Model, ModelClient, Reply, Usage
-from turnwheel.core.parts import Text, ToolCall
+from turnwheel import Agent, Limits, Model, ModelClient, Reply, Text, ToolCall, Usage
 from turnwheel.net.http import Connection
 
 from .common import RESULT

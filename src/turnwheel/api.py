@@ -17,7 +17,7 @@ from turnwheel.core.errors import (
 from turnwheel.core.events import Answer, Event, Question, Result
 from turnwheel.core.extension import Allow, Amend, Ask, Call, Deny, Extension, Skip
 from turnwheel.core.model import ModelClient, ModelError, Price, Reply, Request, RetryPolicy
-from turnwheel.core.parts import Image, Usage
+from turnwheel.core.parts import Image, Text, Thinking, ToolCall, ToolSpec, Usage
 from turnwheel.core.session import Session
 from turnwheel.core.settings import Limits
 from turnwheel.core.store import SessionInfo, Store
@@ -83,9 +83,13 @@ __all__ = [
     "StoreError",
     "Team",
     "Telemetry",
+    "Text",
+    "Thinking",
     "Tool",
+    "ToolCall",
     "ToolContext",
     "ToolError",
+    "ToolSpec",
     "Turn",
     "TurnContext",
     "TurnError",

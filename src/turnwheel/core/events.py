@@ -310,6 +310,8 @@ class Question(BaseEntry, frozen=True):
     expires_at: float | None = None
     child_id: str | None = None
     """Set if a child passed it up. The call is then in that child's log, or further down."""
+    widens: bool = False
+    """The call would reach past the workspace, the sandbox, the allowed hosts or a deny rule."""
 
 
 class Answer(BaseEntry, frozen=True, kw_only=True):

@@ -57,6 +57,8 @@ class Ask:
     prompt: str
     by_default: bool = False
     """It asks only because nothing has allowed the call, so an `Allow` lifts it."""
+    widens: bool = False
+    """The call would reach past the agent's bounds, so on a server only an admin may allow it."""
 
 
 @dataclass(frozen=True, slots=True)

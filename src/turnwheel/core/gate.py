@@ -59,8 +59,8 @@ async def _pass(turn: TurnContext, call: Call, *, may_park: bool) -> bool:
     """Store the intent to run the call. False if it has first to be judged again, because of something stored since."""
     judged_at = turn.state.grants_seq
     match await _judge(turn, call):
-        case Ask(prompt):
-            await _approve(turn, call, prompt, may_park=may_park)
+        case Ask() as question:
+            await _approve(turn, call, question, may_park=may_park)
         case Deny(reason):
             raise _refused(reason)
         case Skip(output):
@@ -102,11 +102,11 @@ def strictest(given: list[Verdict | None]) -> Verdict | None:
         return None
     if Allow() in verdicts:
         verdicts = [verdict for verdict in verdicts if not (isinstance(verdict, Ask) and verdict.by_default)]
-    return min(verdicts, key=lambda verdict: _STRICTEST_FIRST.index(type(verdict)))
+    return min(verdicts, key=lambda each: (_STRICTEST_FIRST.index(type(each)), not getattr(each, "widens", False)))
 
 
-async def _approve(turn: TurnContext, call: Call, prompt: str, *, may_park: bool) -> None:
-    answer = await ask(turn, call, "approval", prompt)
+async def _approve(turn: TurnContext, call: Call, question: Ask, *, may_park: bool) -> None:
+    answer = await ask(turn, call, "approval", question.prompt, widens=question.widens)
     if answer is None and may_park:
         raise EndTurn(Ending("waiting"))
     if answer is None:

@@ -5,6 +5,8 @@ import time
 from functools import partial
 from typing import Literal
 
+from msgspec.structs import replace
+
 from turnwheel.core.context import TurnContext
 from turnwheel.core.definition import OnQuestion
 from turnwheel.core.ending import Ending, EndTurn
@@ -15,7 +17,13 @@ from turnwheel.core.threads import call_user_function, is_async_callable
 
 
 async def ask(
-    turn: TurnContext, call: Call, kind: Literal["approval", "question"], prompt: str, seconds: float | None = None
+    turn: TurnContext,
+    call: Call,
+    kind: Literal["approval", "question"],
+    prompt: str,
+    seconds: float | None = None,
+    *,
+    widens: bool = False,
 ) -> Answer | None:
     """The answer, from the log or from `on_question`. None if there is none yet."""
     step = turn.progress.step
@@ -30,7 +38,7 @@ async def ask(
         asked = Question(
             question_id, kind, prompt, call.id, call.name, call.arguments, expires_at, parent_call_id=call.parent_id
         )
-        await turn.append(asked)
+        await turn.append(replace(asked, widens=widens))
         question = step.calls[call.id].question
         assert question
     if turn.agent.on_question and not expired(question):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -18,6 +19,7 @@ from turnwheel.workspace.paths import Bounds, PathPattern, first_match
 from turnwheel.workspace.scripts import Script, parse_script
 
 _WORKSPACE_EFFECTS = READING_EFFECTS | {Effect.WRITE_LOCAL}
+_UNCLEAR = "Its text does not show whether the rule `{}` applies."
 
 
 def approvals_scope(workspace: str | None, owner: str | None) -> str:
@@ -52,8 +54,11 @@ class Policy(Extension):
         if refusal := self._refusal(call, script, files):
             return Deny(refusal)
         if call.access.escalation is not None:
-            return Ask(f"Run this outside the sandbox? {text} (The reason given: {call.access.escalation})")
-        question = self._restriction(call, script, files) or self._default(call, script, files)
+            prompt = f"Run this outside the sandbox? {text} (The reason given: {call.access.escalation})"
+            return Ask(prompt, widens=True)
+        question = self._past_bounds(call, script) or self._restriction(call, script, files)
+        default = self._default(call, script, files)
+        question = replace(question, widens=True) if question and default and default.widens else question or default
         if question and self._narrow_rule(call) in await turn.log.store.values(await self._scope(turn)):
             return None
         return question
@@ -87,16 +92,22 @@ class Policy(Extension):
         """A question that no allow rule, lease or hook can lift."""
         if self._ask and (rule := self._ask.catching(call, script, files)):
             return self._question(call, f"The rule `{rule.text}` asks first.")
-        if script and (rule := self._deny.perhaps_catching(call, script) or self._ask.perhaps_catching(call, script)):
-            return self._question(call, f"Its text does not show whether the rule `{rule.text}` applies.")
+        if script and (rule := self._ask.perhaps_catching(call, script)):
+            return self._question(call, _UNCLEAR.format(rule.text))
+        return None
+
+    def _past_bounds(self, call: Call, script: Script | None) -> Ask | None:
+        """A restriction too, and a yes to it gives the call more than the settings do."""
+        if script and (rule := self._deny.perhaps_catching(call, script)):
+            return self._question(call, _UNCLEAR.format(rule.text), widens=True)
         path = call.access.path
         outside = path and self._root and not path.is_relative_to(self._root)
         if path and outside and self._mode != "full" and not self._allow.on_path(call.names, path):
-            return self._question(call, "That is outside the workspace.")
+            return self._question(call, "That is outside the workspace.", widens=True)
         host = next(iter(call.access.hosts), None)
         open_to_all = host and self._any_public_host and re.fullmatch(r".+\.[a-z][\w-]*", host)  # not an address
         if host and not (open_to_all or self._allow.whole_tool(call) or self._allow.on_subject(call)):
-            return self._question(call, f"{host} is not in permissions.network.")
+            return self._question(call, f"{host} is not in permissions.network.", widens=True)
         return None
 
     def _default(self, call: Call, script: Script | None, files: list[Touched]) -> Ask | None:
@@ -116,13 +127,13 @@ class Policy(Extension):
             return None
         unconfined = call.access.script is not None and Effect.WRITE_EXTERNAL in effects
         reason = "It would not be fully sandboxed." if unconfined and mode != "ask" else f"The mode {mode} asks first."
-        return self._question(call, reason, by_default=True)
+        return self._question(call, reason, by_default=True, widens=unconfined)
 
-    def _question(self, call: Call, reason: str, *, by_default: bool = False) -> Ask:
+    def _question(self, call: Call, reason: str, *, by_default: bool = False, widens: bool = False) -> Ask:
         access = call.access
         subject = self._shown(Touched((access.path,), writes=False)) if access.path else access.script
         subject = call.arguments.get("url") if access.hosts else subject
-        return Ask(f"Allow {call.name}{f' {subject}' if subject else ''}? {reason}", by_default)
+        return Ask(f"Allow {call.name}{f' {subject}' if subject else ''}? {reason}", by_default, widens)
 
     def _shown(self, file: Touched) -> str:
         """The real target, never a link's harmless name."""
