@@ -78,7 +78,8 @@ class CallView {
     if (event.is_error) this.below.append(el("p.reason", oneLine(output.replace(RUNTIME_ANSWER, ""), 300)));
     const { diff, plan } = event.details ?? {};
     if (diff && typeof diff === "string") this.below.append(this.change(diff));
-    if (Array.isArray(plan)) this.below.append(el("pre.plan", plan.map((task) => `${BOXES[task?.status] ?? "☐"} ${task?.text}`).join("\n")));
+    const line = (task) => `${BOXES[task?.status] ?? "☐"} ${task?.text}`;
+    if (Array.isArray(plan)) this.below.append(el("pre.plan", plan.map(line).join("\n")));
   }
 
   amend(event) {

@@ -4,8 +4,14 @@
 const NOTES = {
   retry: (e) => ["warn", `Attempt ${e.attempt} failed, retried after ${duration(e.delay)}: ${e.error.message}`],
   cache_break: (e) => ["warn", `Cache break, from ${compact(e.previous_tokens)} to ${compact(e.tokens)} cached tokens: ${e.cause}`],
-  compacted: (e) => ["info", `Compacted from ${compact(e.tokens_before)} to about ${compact(e.tokens_after)} tokens (${e.trigger}, ${e.summarizer})`, e.summary],
-  seeded: (e) => ["info", `A seed of ${count(e.proposed, "message")} was ${e.outcome}`, e.messages?.map((each) => textOf(each)).join("\n\n")],
+  compacted: (e) => {
+    const sizes = `from ${compact(e.tokens_before)} to about ${compact(e.tokens_after)} tokens`;
+    return ["info", `Compacted ${sizes} (${e.trigger}, ${e.summarizer})`, e.summary];
+  },
+  seeded: (e) => {
+    const messages = e.messages?.map((each) => textOf(each)).join("\n\n");
+    return ["info", `A seed of ${count(e.proposed, "message")} was ${e.outcome}`, messages];
+  },
   model_switched: (e) => ["info", `Switched by ${e.by} to ${e.model ?? `an output cap of ${e.max_output_tokens}`}`],
   history_stripped: (e) => ["warn", `Earlier ${e.parts} left out from here on: ${e.cause}`],
   withdrawn: (e) => ["bad", `The input was refused: ${e.reason}`],
@@ -21,7 +27,8 @@ function textOf(message, type = "text") {
 }
 
 function usageFacts({ input_tokens: input = 0, output_tokens: output = 0, cache_read_tokens: cached = 0 } = {}, cost) {
-  return joined(`${compact(input)} in`, cached && `${percent(cached / input)} cached`, `${compact(output)} out`, cost != null && dollars(cost));
+  const hits = cached && `${percent(cached / input)} cached`;
+  return joined(`${compact(input)} in`, hits, `${compact(output)} out`, cost != null && dollars(cost));
 }
 
 class Thread {
@@ -259,7 +266,8 @@ class Thread {
     this.withdraw((each) => each.child_id === event.child_id);
     if (!child) return;
     const { steps, totals } = child;
-    child.status.textContent = joined(event.outcome, steps.length && count(steps.length, "step"), totals.cost !== null && dollars(totals.cost));
+    const cost = totals.cost !== null && dollars(totals.cost);
+    child.status.textContent = joined(event.outcome, steps.length && count(steps.length, "step"), cost);
     if (!child.seq) child.element.append(prose(event.text || event.error?.message || "")); // its own log is elsewhere
     this.remember(child.parent.row, event.outcome !== "completed", event.text ?? "");
   }
