@@ -81,7 +81,7 @@ async def test_approvals_questions_and_trying_again(page, provider, make_agent, 
     steps = shell("touch allowed"), shell("touch denied"), call("ask_user", question="Which?"), Error(400), "Done."
     requests = provider.script(*steps)
     async with served(make_agent(permissions="ask")) as api:
-        await page.goto(f"{api.url}/#token={TOKENS['alice']}")
+        await page.goto(f"{api.url}/#token={TOKENS['admin']}")
         await say(page, "Go.")
         assert "token" not in page.url
         await press(page, "Allow")

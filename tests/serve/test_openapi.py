@@ -1,7 +1,6 @@
 """The API holds to its own description, whatever it is sent."""
 
 import asyncio
-import os
 import subprocess
 import sys
 
@@ -26,7 +25,7 @@ async def test_schemathesis_finds_no_server_error(provider, work):
         (work / "schemathesis.toml").write_text(f"[parameters]\n{parameters}\n{last}\n")
         command = [sys.executable, "-m", "schemathesis.cli", "run", f"{api.url}/openapi.json", "--seed", "1"]
         command += ["--checks", CHECKS, "--header", f"Authorization: {bearer('admin')['Authorization']}"]
-        command += ["--phases", "fuzzing", "--max-examples", os.environ.get("FUZZ_EXAMPLES", "8")]
+        command += ["--phases", "examples,fuzzing", "--max-examples", "8"]
         done = await asyncio.to_thread(subprocess.run, command, cwd=work, capture_output=True, text=True, check=False)
         assert done.returncode == 0, done.stdout + done.stderr
         assert (await api.ok("GET", session))["turns"] > 1, done.stdout

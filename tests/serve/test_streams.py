@@ -31,6 +31,14 @@ def stored(events):
     return [event for event in events if "seq" in event]
 
 
+def subscribe_with_small_buffers(client, api, session):
+    client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+    client.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 256)  # which keeps the server's buffer small too
+    client.connect(("127.0.0.1", api.base_url.port))
+    headers = f"Host: localhost\r\nAuthorization: Bearer {TOKENS['alice']}"
+    client.sendall(f"GET /v1{session}/events HTTP/1.1\r\n{headers}\r\n\r\n".encode())
+
+
 async def test_a_client_that_keeps_dropping_misses_and_repeats_no_entry(api, provider):
     provider.script(*(["Next.", call("echo", text=str(n))] for n in range(12)), "Done.")
     session, seen, last_id, chance = await api.new(), [], "", random.Random(1)
@@ -61,13 +69,9 @@ async def test_a_late_client_sees_the_reply_from_its_start_but_a_resuming_one_se
 async def test_a_client_that_stalls_or_vanishes_does_not_hold_up_the_turn(api, provider):
     provider.script(*(call("echo", text=f"{n}" * 30_000) for n in range(10)), "Done.")
     session = await api.new()
-    request = f"GET /v1{session}/events HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {TOKENS['alice']}\r\n\r\n"
     with socket.socket() as stalled, socket.socket() as vanishing:
         for client in (stalled, vanishing):
-            client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
-            client.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 256)  # which keeps the server's buffer small too
-            client.connect(("127.0.0.1", api.base_url.port))
-            client.sendall(request.encode())
+            subscribe_with_small_buffers(client, api, session)
         await api.ok("POST", f"{session}/send", text="Go.")
         await until(lambda: provider.requests)
         vanishing.close()
@@ -78,6 +82,15 @@ async def test_a_client_that_stalls_or_vanishes_does_not_hold_up_the_turn(api, p
             received += await asyncio.to_thread(stalled.recv, 2**20)
     last = (await api.ok("GET", session))["seq"]
     assert [int(line[4:]) for line in received.split(b"\n") if line.startswith(b"id: ")] == list(range(1, last + 1))
+
+
+async def test_a_client_that_never_reads_does_not_keep_the_server_from_stopping(provider):
+    provider.script("Done.")
+    with socket.socket() as stalled:
+        async with served(Agent(provider.model())) as api:
+            await api.turn(session := await api.new(), "Long. " * 200_000)
+            subscribe_with_small_buffers(stalled, api, session)
+            assert await asyncio.to_thread(stalled.recv, 12) == b"HTTP/1.1 200"
 
 
 async def test_a_quiet_stream_has_heartbeats(api, monkeypatch):

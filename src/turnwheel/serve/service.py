@@ -21,7 +21,7 @@ from turnwheel.core.store import SessionInfo
 from turnwheel.core.text import new_id, shorten
 from turnwheel.serve.callers import Caller
 from turnwheel.serve.dispatch import Dispatcher, InProcess, Submission
-from turnwheel.serve.errors import NotFoundError, TooManyError, UnavailableError
+from turnwheel.serve.errors import ForbiddenError, NotFoundError, TooManyError, UnavailableError
 from turnwheel.serve.limits import ServerLimits
 from turnwheel.serve.subscription import Subscription
 
@@ -252,6 +252,9 @@ class Service:
     ) -> None:
         """Store an answer. The turn goes on by itself once no question is left."""
         session = await self._with_deps(await self._top_level(caller, session_id))
+        question = await session.between_turns(lambda control: control.question(question_id))
+        if question.widens and not caller.admin and allow is not False:
+            raise ForbiddenError("This call would reach past the agent's bounds. Deny it, or ask an admin to allow it.")
         await session.answer(question_id, allow=allow, always=always, text=text)
         await self.dispatcher.wake(session)
 

@@ -19,7 +19,11 @@ _LAST_EVENT_ID = {"name": "Last-Event-ID", "in": "header", "schema": {"type": "s
 _EVENTS = (
     "Each event's data is one `Event`. A stored event's id is its seq. Ignore types and fields that you do not know."
 )
-_DATA = {"type": "string", "contentMediaType": "application/json", "contentSchema": {"$ref": "#/components/schemas/Event"}}
+_DATA = {
+    "type": "string",
+    "contentMediaType": "application/json",
+    "contentSchema": {"$ref": "#/components/schemas/Event"},
+}
 _FRAME = {"type": "object", "properties": {"id": {"type": "string"}, "data": _DATA}}
 
 

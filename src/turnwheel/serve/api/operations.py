@@ -116,8 +116,12 @@ async def stream_events(call: Call, session_id: str, query: shapes.EventsQuery) 
     if not re.fullmatch(r"[0-9]{0,10}", last):
         raise UsageError("`Last-Event-ID` must be the id of an event, which is its seq.")
     after = int(last) if last else query.after
-    subscribe = call.service.subscribe(call.caller, session_id, after, follow=query.follow, replay_deltas=not last)
-    return EventStream(await subscribe)
+    subscription = await call.service.subscribe(
+        call.caller, session_id, after, follow=query.follow, replay_deltas=not last
+    )
+    if call.request.method == "HEAD":
+        await subscription.end()
+    return EventStream(subscription)
 
 
 @operation("GET", f"{SESSION}/blobs/{{blob}}")

@@ -26,7 +26,7 @@ class Nothing(Given, frozen=True):
 class Prompt(Given, frozen=True):
     """Text, images or both."""
 
-    text: str = ""
+    text: Annotated[str, Meta(examples=["What is in this folder?"])] = ""
     images: Annotated[list[bytes], Meta(max_length=20, description="PNG, JPEG, GIF or WebP.")] = []
     key: (
         Annotated[str, Meta(min_length=1, max_length=MAX_KEY_CHARS, description="Sent again, it adds nothing.")] | None

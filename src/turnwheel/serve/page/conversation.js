@@ -99,7 +99,8 @@ class Conversation {
       : [words, button("Answer", answer({}))];
     const refusal = button(isApproval ? "Deny" : "Decline", answer({ allow: false }));
     const wanted = isApproval && el("pre", JSON.stringify(question.arguments, null, 2)); // whole: it is what is approved
-    const controls = el("fieldset.controls", wanted, el("div.buttons", ...choices, refusal, isApproval && words));
+    const caution = question.widens && el("p.hint", "This reaches past the agent's bounds, so only an admin can allow it.");
+    const controls = el("fieldset.controls", wanted, caution, el("div.buttons", ...choices, refusal, isApproval && words));
     controls.querySelector("button").classList.add("primary");
     words.addEventListener("keydown", (event) => {
       if (event.key === "Enter" && !event.isComposing) (isApproval ? refusal : choices[1]).click();
