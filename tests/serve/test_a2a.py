@@ -366,9 +366,12 @@ async def test_tasks_outlive_the_server(cli, provider, monkeypatch, hold):
         parked = await alice.send("Paint.")
         waiting = asyncio.create_task(alice.send("Count.", message_id="m"))
         await until(lambda: len(requests) == 2)
+        watcher = alice.subscribe(parked)
+        await anext(watcher)
         process.child.terminate()
-        with pytest.raises(errors.InternalError, match="stopping"):
-            await waiting
+        for cut_short in (waiting, collect(watcher)):
+            with pytest.raises(errors.InternalError, match="stopping"):
+                await cut_short
     process.wait(None)
     process, url = spawn_server(cli, monkeypatch)
     async with calling(url) as alice:

@@ -95,7 +95,7 @@ class _Errand:
             if following.done():
                 return following.result()
             following.cancel()
-            await asyncio.wait([following])
+            await asyncio.wait([following], timeout=1)
             if not job.stopping.done():
                 late = MemberError("member_timeout", f"timed out: it had not finished in {self._seconds:g} seconds.")
                 raise self._outage[1] if self._outage else late
