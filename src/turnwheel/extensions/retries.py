@@ -37,6 +37,7 @@ class Retries(Extension):
                     request = await _fall_back(turn, request, fallbacks.pop(0), error)
                     retries = 0
                 else:
+                    _advise(request, error)
                     raise
 
 
@@ -54,6 +55,12 @@ def _delay(turn: TurnContext, request: Request, error: ModelError, retries: int)
         error.add("Another attempt would come after the turn's deadline.")
         return None
     return delay
+
+
+def _advise(request: Request, error: ModelError) -> None:
+    """Only a step's last failure ends the turn, so only then is there something for the user to do."""
+    if error.retryable and request.purpose == "step" and "resume" not in str(error)[-40:].lower():
+        error.add("Wait, then resume." if error.code == "rate_limit" else "Resume to try again.")
 
 
 async def _wait(turn: TurnContext, request: Request, retry: Retry) -> Request:
