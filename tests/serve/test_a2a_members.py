@@ -9,6 +9,7 @@ import threading
 
 import pytest
 from a2a import types as a2a
+from a2a.utils.errors import InternalError
 from a2a_peers import calling, card, data, hosting, sdk_agent, state
 from helpers import Cli, collect, first, of_type, shell, until
 from servers import TOKENS, served, spawn_server
@@ -124,6 +125,22 @@ async def test_questions_come_up_and_the_answers_go_down_after_a_restart(far, bo
     assert (questions[0].kind, questions[0].tool, questions[0].arguments) == ("approval", "wade", {"pond": 3})
     assert (questions[1].kind, questions[1].prompt) == ("question", "far asks: Grey ones?")
     assert "All of them." in asked[-1].text
+
+
+async def test_only_an_admin_may_widen_what_a_member_can_reach(provider, far, boss, work):
+    far.script(call("write_file", path="../outside", content="9"))
+    async with (
+        served(Agent(far.model(), workspace=work)) as http,
+        served(boss(http.url)) as front,
+        calling(front.url) as alice,
+        calling(front.url, "admin") as admin,
+    ):
+        task = await alice.send("Go.")
+        with pytest.raises(InternalError, match="admin"):
+            await alice.send("allow", to=task)
+        assert state(await admin.send("allow", to=task)) == "COMPLETED"  # who is no admin at the member
+    assert "far refused the request" in provider.requests[-1].text
+    assert not (work.parent / "outside").exists()
 
 
 @pytest.mark.parametrize(("stop", "left"), [("cancel", "CANCELED"), ("suspend", "WORKING")])

@@ -6,6 +6,8 @@ import importlib.util
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
+from msgspec.structs import replace
+
 from turnwheel.core import events as e
 from turnwheel.core.ending import EndTurn
 from turnwheel.core.errors import StoreError, UsageError, missing_extra
@@ -178,7 +180,7 @@ class _Errand:
             return True
         prompt, call_id = f"{started.member} asks: {asked.prompt}", started.parent_call_id or ""
         try:
-            await job.ask(e.Question(question_id, asked.kind, prompt, call_id, asked.tool, asked.arguments))
+            await job.ask(replace(asked, id=question_id, prompt=prompt, call_id=call_id))
         except EndTurn:  # the parent is stopping, and has yet to say whether for good
             await first_of(job.stopping)
         return True

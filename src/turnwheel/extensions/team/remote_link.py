@@ -56,6 +56,7 @@ class _Asked(msgspec.Struct):
     prompt: str
     tool: str
     arguments: dict[str, Any]
+    widens: bool = False
 
 
 class Link:
@@ -175,10 +176,10 @@ class Link:
             return MemberError("member_busy", f"is busy: {gave} Try again later.")
         if status in (502, 504):
             return MemberError("member_unreachable", f"is unreachable: {gave}", may_have_arrived=True)
-        if status in (401, 403):
-            return MemberError("member_unauthorized", f"refused the request: {gave} Check its `url` and `headers`.")
         is_members_own = isinstance(error, A2AError) and not isinstance(error, A2AClientError)
-        advice = said if is_members_own else "Check its `url`." * (status < 406)
+        advice = said if is_members_own else "Check its `url` and `headers`." * (status < 406)
+        if status in (401, 403):
+            return MemberError("member_unauthorized", f"refused the request: {gave} {advice}")
         return MemberError("member_failed", f"failed: {gave} {advice}".strip())
 
 
@@ -243,7 +244,7 @@ def _status(task: a2a.Task) -> Status:
         return status
     if asked := _asked_in_data(message.parts):
         prompt = shorten(asked.prompt, _MAX_REMARK_CHARS)
-        question = e.Question(asked.id, asked.kind, prompt, "", asked.tool, asked.arguments)
+        question = e.Question(asked.id, asked.kind, prompt, "", asked.tool, asked.arguments, widens=asked.widens)
         return status._replace(question=question, takes_data=True)
     question_id = message.message_id or task.status.timestamp.ToJsonString()
     return status._replace(question=e.Question(question_id, "question", remark or "It needs more.", "", "delegate", {}))

@@ -110,7 +110,7 @@ class Shaper:
         status = a2a.TaskStatus(state=state_of(task), timestamp=timestamp)
         if task.questions:
             question = task.questions[0]
-            asked = {name: getattr(question, name) for name in ("id", "kind", "prompt", "tool", "arguments")}
+            asked = {name: getattr(question, name) for name in ("id", "kind", "prompt", "tool", "arguments", "widens")}
             words = question.prompt + _HOW_TO_APPROVE * (question.kind == "approval")
             name, parts = question.id, [a2a.Part(text=words), _data({"question": asked})]
         elif task.result and task.state in ("failed", "rejected"):
