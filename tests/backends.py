@@ -66,6 +66,11 @@ class Postgres:
             cursor = db.execute(statement)
             return cursor.fetchall() if cursor.description else None
 
+    def emptied(self):
+        """Quicker than a new database."""
+        self.sql("DROP SCHEMA IF EXISTS turnwheel CASCADE")
+        return self.url()
+
     def new_database(self, options=""):
         self.sql(f"CREATE DATABASE {(name := f'test{next(self._names)}')} {options}")
         return self.url(name)

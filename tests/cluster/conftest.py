@@ -6,7 +6,7 @@ from backends import postgres, temporal  # noqa: F401
 
 @pytest.fixture
 def url(postgres):  # noqa: F811
-    return postgres.new_database()
+    return postgres.emptied()
 
 
 @pytest.fixture

@@ -138,7 +138,8 @@ async def test_a_lease_is_renewed_while_the_event_loop_is_blocked(postgres, url)
         await store.release("s", token)
 
 
-async def test_another_machine_sees_deltas_and_entries_in_order_and_can_steer(postgres, url):
+async def test_another_machine_sees_deltas_and_entries_in_order_and_can_steer(postgres):
+    url, listening = postgres.new_database(), "query LIKE 'LISTEN%' AND datname = current_database()"
     go_on, text = threading.Event(), "Grüße, " * 300 + "\U0001f600" * 3000
     model = ScriptedModel(call("wait"), Reply(text, thinking="Hm."))
 
@@ -151,7 +152,7 @@ async def test_another_machine_sees_deltas_and_entries_in_order_and_can_steer(po
         far = await there.session("s")
         watching = asyncio.create_task(collect(far.events()))
         await far.send("And greet.", when="steer")
-        await until(lambda: postgres.sql("SELECT 1 FROM pg_stat_activity WHERE query LIKE 'LISTEN%'"))
+        await until(lambda: postgres.sql(f"SELECT 1 FROM pg_stat_activity WHERE state = 'idle' AND {listening}", url))
         go_on.set()
         local, relayed = await collect(turn), await watching
     assert model.requests[-1].texts("user") == ["Go.", "And greet."]

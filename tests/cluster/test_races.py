@@ -105,8 +105,8 @@ async def test_on_a_store_with_seeded_delays(seed, monkeypatch):
 @pytest.mark.live
 @pytest.mark.xdist_group("cluster")
 @pytest.mark.parametrize("seed", range(4))
-async def test_on_postgres(seed, postgres):
-    dice, store = random.Random(seed), FaultyPostgres(postgres.new_database())
+async def test_on_postgres(seed, url):
+    dice, store = random.Random(seed), FaultyPostgres(url)
 
     async def pause():
         for _ in range(dice.choice([0, 2, 20])):

@@ -25,7 +25,7 @@ ON_POSTGRES = pytest.param("postgres", marks=[pytest.mark.live, pytest.mark.xdis
 @pytest.fixture(params=["memory", "sqlite", ON_POSTGRES])
 def where(request, tmp_path):
     if request.param == "postgres":
-        return request.getfixturevalue("postgres").new_database()
+        return request.getfixturevalue("postgres").emptied()
     return tmp_path / "s.db" if request.param == "sqlite" else None
 
 
@@ -96,6 +96,16 @@ async def test_the_ledger_is_exact_and_refuses_what_would_pass_a_limit(store):
     assert [await store.charge("d", Spend(1, Decimal("0.1")), **limit) for _ in range(4)] == [True] * 3 + [False]
     assert not await store.charge("d", Spend(98), **limit)
     assert (await store.spent("d"), await store.spent("e")) == (Spend(3, Decimal("0.3")), Spend())
+
+
+async def test_an_append_adds_its_spend_or_neither_is_stored(store):
+    token = await store.acquire("s")
+    await store.append("s", token, [note(1)], expected_seq=0, spend=("d", Spend(10, Decimal("0.3"))))
+    with pytest.raises(StoreError):
+        await store.append("s", token, [note(1)], expected_seq=0, spend=("d", Spend(100)))
+    await store.append("s", token, [note(2)], expected_seq=1, spend=("d", Spend(-4, Decimal("-0.1"))))
+    await store.release("s", token)
+    assert await store.spent("d") == Spend(6, Decimal("0.2"))
 
 
 async def test_of_many_at_once_one_owns_and_none_passes_the_limit(store):

@@ -24,7 +24,7 @@ from turnwheel.extensions.telemetry.settings import CHANNEL
 
 MAX_TURNS = 100
 _HEARTBEATS_A_LEASE = 4
-_SOON = timedelta(seconds=0.5)
+_PAUSE_AFTER_ERROR = timedelta(seconds=10)
 
 logger = logging.getLogger("turnwheel.cluster")
 
@@ -55,8 +55,8 @@ async def run_worker(
             max_heartbeat_throttle_interval=lease / _HEARTBEATS_A_LEASE,
             # Nothing should wait on one worker: not a cached workflow, and few tasks in the polls of one that froze.
             max_cached_workflows=0,
-            workflow_task_poller_behavior=PollerBehaviorSimpleMaximum(2),
-            activity_task_poller_behavior=PollerBehaviorSimpleMaximum(2),
+            workflow_task_poller_behavior=PollerBehaviorSimpleMaximum(1),
+            activity_task_poller_behavior=PollerBehaviorSimpleMaximum(1),
         )
         logger.info("Taking turns from the task queue %r, with the store %s", task_queue, agent.store.location)
         await worker.run()
@@ -78,12 +78,12 @@ class _Activities:
             logger.warning("Session %s was deleted, or is not in %s", session_id, self._agent.store.location)
             return None
         except SessionBusyError:
-            raise _try_again("The session has another owner.", _SOON) from None
+            raise _try_again("The session has another owner.") from None
         except asyncio.CancelledError:
-            raise _try_again("The worker gave the task up.", _SOON) from None
-        except Exception as error:  # noqa: BLE001 - Temporal tries again, with growing pauses
+            raise _try_again("The worker gave the task up.") from None
+        except Exception as error:  # noqa: BLE001 - Temporal tries again, perhaps on another worker
             logger.error("Session %s could not go on here: %s", session_id, describe(error))
-            raise _try_again(f"{type(error).__name__}: see the worker's log.") from None
+            raise _try_again(f"{type(error).__name__}: see the worker's log.", _PAUSE_AFTER_ERROR) from None
 
     async def _advance(self, session_id: str) -> float | None:
         began, session = time.time(), await self._agent.session(session_id, create=False)

@@ -11,7 +11,8 @@ from temporalio import workflow
 from temporalio.common import RetryPolicy
 
 ADVANCE = "turnwheel.advance"
-_RETRIES = RetryPolicy(initial_interval=timedelta(seconds=1), maximum_interval=timedelta(seconds=30))
+# Pauses that grew would make a long turn slower to take over with each worker that it outlives.
+_RETRIES = RetryPolicy(initial_interval=timedelta(seconds=0.5), backoff_coefficient=1)
 _LONGEST_TURN = timedelta(days=365)  # Temporal wants a limit. The agent's own is `limits.seconds`.
 
 

@@ -141,8 +141,12 @@ class Store(ABC):
         expected_seq: int,
         consume: Collection[str] = (),
         summary: Summary | None = None,
+        spend: tuple[str, Spend] | None = None,
     ) -> None:
-        """Add entries and remove the mail that they deliver. Raises StaleWriteError for an old token or seq."""
+        """Add entries, remove the mail that they deliver, and add `spend` to its day whatever the total.
+
+        Raises StaleWriteError for an old token or seq.
+        """
 
     @abstractmethod
     async def flush(self) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import os
 import sqlite3
 import threading
@@ -17,6 +18,7 @@ from turnwheel.stores import locks, notes
 T = TypeVar("T")
 
 BUSY_SECONDS = 30.0
+_QUICK_SYNC_SECONDS = 0.001
 _APPLICATION_ID = 0x54574845  # "TWHE"
 _SCHEMA = """
 CREATE TABLE sessions (
@@ -48,13 +50,14 @@ CREATE TABLE spend (day TEXT PRIMARY KEY, tokens INTEGER NOT NULL, usd TEXT NOT 
 class Database:
     """Statements run on the caller's thread, since a commit takes less time than a hop to another thread would.
 
-    The two things that can take long do not block it: waiting for another writer, and waiting for the disk.
+    The two things that can take long do not block it: waiting for another writer, and waiting for a slow disk.
     """
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self._connection: sqlite3.Connection | None = None
         self._lock = threading.Lock()
+        self._last_sync_seconds = math.inf
 
     async def run(self, work: Callable[[sqlite3.Connection], T], *, write: bool = False) -> T:
         """Run `work`, in a transaction if it writes."""
@@ -74,7 +77,8 @@ class Database:
     async def flush(self) -> None:
         """A commit has reached the write-ahead log, which survives the process. This makes it survive the machine."""
         try:
-            await asyncio.to_thread(_sync, f"{self.path}-wal")
+            log, is_quick = f"{self.path}-wal", self._last_sync_seconds < _QUICK_SYNC_SECONDS
+            self._last_sync_seconds = _sync(log) if is_quick else await asyncio.to_thread(_sync, log)
         except FileNotFoundError as error:
             if self._connection:  # otherwise it has been closed since the write, which synced everything
                 raise StoreError(f"The log of the store {self.path} was deleted while in use. Start again.") from error
@@ -151,10 +155,13 @@ def _in_transaction(connection: sqlite3.Connection, work: Callable[[sqlite3.Conn
         return work(connection)
 
 
-def _sync(path: str) -> None:
+def _sync(path: str) -> float:
+    """Returns how long it took."""
+    began = time.monotonic()
     # SQLite keeps no locks on its log file, so opening and closing it here disturbs nothing.
     descriptor = os.open(path, os.O_RDWR)
     try:
         getattr(os, "fdatasync", os.fsync)(descriptor)
     finally:
         os.close(descriptor)
+    return time.monotonic() - began

@@ -93,6 +93,7 @@ class MemoryStore(Store):
         expected_seq: int,
         consume: Collection[str] = (),
         summary: Summary | None = None,
+        spend: tuple[str, Spend] | None = None,
     ) -> None:
         with self._lock:
             session = self._get(session_id)
@@ -106,6 +107,9 @@ class MemoryStore(Store):
                 self._with_mail.discard(session_id)
             if summary:
                 session.info = replace(session.info, **asdict(summary))
+            if spend:
+                day, amount = spend
+                self._days[day] = self._days.get(day, Spend()).plus(amount)
 
     async def flush(self) -> None:
         """There is no disk."""

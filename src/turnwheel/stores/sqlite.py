@@ -125,6 +125,7 @@ class SqliteStore(Store):
         expected_seq: int,
         consume: Collection[str] = (),
         summary: Summary | None = None,
+        spend: tuple[str, Spend] | None = None,
     ) -> None:
         def append(db: Connection) -> None:
             number, current_token, seq = _row(db, _POSITION, session_id)
@@ -137,6 +138,8 @@ class SqliteStore(Store):
                 (body,) = _row(db, "SELECT info FROM sessions WHERE id = ?", session_id)
                 info = replace(msgspec.json.decode(body, type=SessionInfo), **asdict(summary))
                 db.execute("UPDATE sessions SET info = ? WHERE number = ?", (to_json(info), number))
+            if spend:
+                _charge(db, *spend, None, None)
 
         await self._db.run(append, write=True)
 
@@ -148,9 +151,9 @@ class SqliteStore(Store):
         await self._db.run(lambda db: db.execute(query, (_number(db, session_id), mail.id, to_json(mail))), write=True)
 
     async def inbox(self, session_id: str) -> list[Mail]:
-        query = "SELECT body FROM inbox WHERE session = ? ORDER BY arrival"
-        rows = await self._db.run(lambda db: db.execute(query, (_number(db, session_id),)).fetchall())
-        return [read_mail(body, session_id) for (body,) in rows]
+        query = "SELECT arrival, body FROM sessions LEFT JOIN inbox ON session = number WHERE sessions.id = ?"
+        rows = await self._db.run(lambda db: _rows(db, query, session_id))
+        return [read_mail(body, session_id) for arrival, body in sorted(rows) if arrival is not None]
 
     async def sessions_with_mail(self) -> set[str]:
         query = "SELECT id FROM sessions WHERE number IN (SELECT session FROM inbox)"
@@ -208,23 +211,20 @@ class SqliteStore(Store):
     async def charge(
         self, day: str, amount: Spend, *, max_tokens: int | None = None, max_usd: Decimal | None = None
     ) -> bool:
-        def charge(db: Connection) -> bool:
-            total = _spent(db, day).plus(amount)
-            if fits := total.within(max_tokens, max_usd):
-                db.execute("INSERT OR REPLACE INTO spend VALUES (?, ?, ?)", (day, total.tokens, str(total.usd)))
-            return fits
-
-        return await self._db.run(charge, write=True)
+        return await self._db.run(lambda db: _charge(db, day, amount, max_tokens, max_usd), write=True)
 
     async def close(self) -> None:
         self._db.close()
 
 
-def _row(db: Connection, query: str, session_id: str) -> tuple[Any, ...]:
-    row: tuple[Any, ...] | None = db.execute(query, (session_id,)).fetchone() if session_id.isprintable() else None
-    if row is None:
+def _rows(db: Connection, query: str, session_id: str) -> list[tuple[Any, ...]]:
+    if not (rows := db.execute(query, (session_id,)).fetchall() if session_id.isprintable() else []):
         raise SessionNotFoundError(session_id)
-    return row
+    return rows
+
+
+def _row(db: Connection, query: str, session_id: str) -> tuple[Any, ...]:
+    return _rows(db, query, session_id)[0]
 
 
 def _number(db: Connection, session_id: str) -> int:
@@ -239,3 +239,10 @@ def _insert(db: Connection, number: int, entries: Sequence[Entry]) -> None:
 def _spent(db: Connection, day: str) -> Spend:
     row = db.execute("SELECT tokens, usd FROM spend WHERE day = ?", (day,)).fetchone()
     return Spend(row[0], Decimal(row[1])) if row else Spend()
+
+
+def _charge(db: Connection, day: str, amount: Spend, max_tokens: int | None, max_usd: Decimal | None) -> bool:
+    total = _spent(db, day).plus(amount)
+    if fits := total.within(max_tokens, max_usd):
+        db.execute("INSERT OR REPLACE INTO spend VALUES (?, ?, ?)", (day, total.tokens, str(total.usd)))
+    return fits

@@ -33,6 +33,9 @@ _ADD_ENTRIES = """added AS (
     INSERT INTO entries SELECT number, new.*
     FROM changed, unnest(%(seqs)b::bigint[], %(ats)b::float8[], %(bodies)b::text[]) AS new
 )"""
+_CONSUME = "consumed AS (DELETE FROM inbox USING changed WHERE session = number AND id = ANY(%(consume)b::bytea[]))"
+_OR_ADD = "ON CONFLICT (day) DO UPDATE SET tokens = spend.tokens + excluded.tokens, usd = spend.usd + excluded.usd"
+_SPEND = f"spent AS (INSERT INTO spend SELECT %(day)s, %(tokens)s, %(usd)s FROM changed {_OR_ADD})"
 _MAX_INDEXED_CHARS = 100_000  # a tsvector holds a megabyte
 
 
@@ -129,16 +132,22 @@ class PostgresStore(Store):
         expected_seq: int,
         consume: Collection[str] = (),
         summary: Summary | None = None,
+        spend: tuple[str, Spend] | None = None,
     ) -> None:
         steps = f"""changed AS (
             UPDATE sessions SET seq = %(seq)s, updated_at = greatest(updated_at, %(at)s), renewed_at = now(),
                 summary = coalesce(%(summary)s, summary)
             WHERE id = %(id)s AND token = %(token)s AND seq = %(expected)s RETURNING number
-        ), {_ADD_ENTRIES},
-        consumed AS (DELETE FROM inbox USING changed WHERE session = number AND id = ANY(%(consume)b::bytea[]))"""
+        ), {_ADD_ENTRIES}"""
         seq, at = (entries[-1].seq, entries[-1].at) if entries else (expected_seq, 0.0)
-        values = {"seq": seq, "at": at, "summary": summary and _json(summary), "consume": list(map(_digest, consume))}
-        if not await self._change(session_id, steps, token=token, expected=expected_seq, **values, **_columns(entries)):
+        values: dict[str, Any] = {"seq": seq, "at": at, "summary": summary and _json(summary), **_columns(entries)}
+        if consume:
+            steps += f", {_CONSUME}"
+            values["consume"] = [_digest(mail_id) for mail_id in consume]
+        if spend:
+            steps += f", {_SPEND}"
+            values |= {"day": spend[0], **spend[1]._asdict()}
+        if not await self._change(session_id, steps, token=token, expected=expected_seq, **values):
             raise StaleWriteError(session_id)
         for entry in entries:
             self.relay.send(session_id, entry.seq - 1, entry)
@@ -226,10 +235,10 @@ class PostgresStore(Store):
         self, day: str, amount: Spend, *, max_tokens: int | None = None, max_usd: Decimal | None = None
     ) -> bool:
         # A day with no row has spent nothing. With no max, a comparison gives NULL.
-        steps = """changed AS (
+        steps = f"""changed AS (
             INSERT INTO spend SELECT %(day)s, %(tokens)s, %(usd)s
             WHERE %(fits_alone)s OR EXISTS (SELECT FROM spend WHERE day = %(day)s)
-            ON CONFLICT (day) DO UPDATE SET tokens = spend.tokens + excluded.tokens, usd = spend.usd + excluded.usd
+            {_OR_ADD}
             WHERE (spend.tokens + excluded.tokens > %(max_tokens)s::numeric
                 OR spend.usd + excluded.usd > %(max_usd)s::numeric) IS NOT TRUE
             RETURNING day
