@@ -14,11 +14,14 @@ from markdown_it import MarkdownIt
 from turnwheel import Agent, Context, Price, SessionBusyError, Usage
 from turnwheel.extensions.telemetry.capture import captured_body
 from turnwheel.housekeeping import prune
+from turnwheel.reports.exports import exported
+from turnwheel.reports.jsonl import import_session
 from turnwheel.reports.markdown import export_markdown
 from turnwheel.reports.recording import load
 from turnwheel.reports.requests import numbered_attempts
 from turnwheel.reports.text import lines_of
 from turnwheel.reports.timeline import timeline_of
+from turnwheel.stores import open_store
 from turnwheel.testing import Error, Reply, ScriptedModel, call
 
 FAILING = "exit 3"
@@ -60,6 +63,32 @@ async def test_a_timeline_has_steps_calls_refusals_retries_figures_and_children(
     assert "[child of s]" in cli("sessions", "--children").stdout
     assert "answered: Nine herons.\n" in cli("sessions", "HERONS", "a.txt").stdout
     assert cli("sessions", "herons", "egrets", "--json").stdout == "[]\n"
+
+
+async def test_an_export_takes_children_and_their_children_along():
+    def tally() -> str:
+        return "heron\n" * 50_000
+
+    (counting := ScriptedModel(call("tally"), "Many.")).allow_rewrite()  # the long output adds a tool
+    asking = ScriptedModel(call("delegate", task="Tally.", member="clerk"), "Waiting.", "Many herons.")
+    scout = Agent(asking, members={"clerk": Agent(counting, tools=[tally])})
+    leading = ScriptedModel(call("delegate", task="Count.", member="scout"), "Waiting.", "Done.")
+    agent = Agent(leading, members={"scout": scout}, team={"depth": 2})
+    await agent.run("Go.", session_id="s")
+    data, store = await exported(agent.store, "s", "jsonl"), open_store(None)
+
+    async def imported(data):
+        report = await import_session(store, data, "file")
+        return report.problems, [each.info.id for each in (await load(store, report.session_id)).family()]
+
+    (problems, first), (_, second) = await imported(data), await imported(data)
+    assert (problems, len(first), len({*first, *second})) == ([], 3, 6)
+    assert await exported(store, "s", "jsonl") == data
+    assert data.count(b'{"type":"blob"') == 1
+    assert b'{"type":"blob"' in await exported(store, second[2], "jsonl")
+
+    problems, family = await imported(data.replace(b'{"type":"child_started"', b"", 1))
+    assert (len(family), problems[-1]) == (1, f"no session started the child {first[2]}, which was dropped")
 
 
 async def test_summaries_are_whole_and_turns_are_numbered_as_rewind_counts():
@@ -173,9 +202,10 @@ async def test_prune_leaves_what_is_recent_running_or_unfinished(cli, provider):
     await team(store, "Done.").run("Go.", session_id="done")
     asking = Agent(ScriptedModel(call("ask_user", question="Which?")), builtin_tools=["ask_user"], store=store)
     await asking.run("Go.", session_id="waiting")
-    provider.script(shell(HOLD))
-    cli.start("Go.", session="running")
+    provider.script(Reply("", [shell(HOLD)], usage=Usage(1000, 0)))
+    cli.start("Go.", "--set", "model.price={input=10, output=10}", session="running")
     cli.until_held()
+    assert json.loads(cli("sessions", "--json").stdout)[0]["cost_usd"] == 0.01
 
     async def left():
         return sorted(info.parent or info.id for info in await asking.store.sessions())

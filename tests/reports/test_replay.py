@@ -15,7 +15,7 @@ from plain_mcp import Plain
 
 from turnwheel import Agent, Answer, Deny, Ending, Extension, Hook, Image, ToolContext, UsageError, tool
 from turnwheel.reports.diagnosis import diagnose
-from turnwheel.reports.jsonl import export_session
+from turnwheel.reports.exports import exported
 from turnwheel.reports.recording import Recording
 from turnwheel.reports.replay import replay as replay_recording
 from turnwheel.reports.text import lines_of
@@ -83,9 +83,7 @@ async def test_an_exported_run_is_a_regression_test(provider, make, tmp_path, wi
     async with make(wire) as agent:
         await agent.run(["What is this?", Image.from_bytes(PNG)], session_id="s")
         await agent.run("And now?", session_id="s")
-        (file := tmp_path / "run.jsonl").write_bytes(
-            b"".join([line async for line in export_session(agent.store, "s")])
-        )
+        (file := tmp_path / "run.jsonl").write_bytes(await exported(agent.store, "s", "jsonl"))
     assert (await asyncio.to_thread(replay_sync, make(wire, store=None), file), ran) == (4, ["a", "long"])
     with differs(r"Request 1, in turn 1, differs: it has other instructions\..*\+  Be terse\."):
         await replay(make(wire, store=None, instructions="Be terse."), file)
@@ -289,7 +287,7 @@ async def test_an_orchestrator(record, again, tmp_path):
     assert await again(orchestrator=str(script)) == 1
 
 
-async def test_children_are_replayed_against_todays_members(make, again):
+async def test_children_are_replayed_against_todays_members(make, again, tmp_path):
     def options(brief):
         member = make(model=ScriptedModel(look(), "Found."), instructions=brief)
         delegating = ScriptedModel(call("delegate", task="Find it.", member="scout"), "Waiting.", "It is found.")
@@ -300,7 +298,8 @@ async def test_children_are_replayed_against_todays_members(make, again):
         child = next(info.id for info in await agent.store.sessions() if info.is_child)
         with pytest.raises(UsageError, match="with its parent"):
             await replay(agent, session_id=child)
-    assert await again(**options("Be quick.")) == 5
+        (file := tmp_path / "run.jsonl").write_bytes(await exported(agent.store, "s", "jsonl"))
+    assert await again(**options("Be quick.")) == await replay(make(store=None, **options("Be quick.")), file) == 5
     with differs(rf"Request 1, in turn 1 of the child {child}, .*\+  Be thorough\."):
         await again(**options("Be thorough."))
 

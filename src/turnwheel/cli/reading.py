@@ -18,8 +18,8 @@ from turnwheel.core.hashes import hashes_of
 from turnwheel.core.store import SessionInfo, Store
 from turnwheel.reports import requests, search
 from turnwheel.reports.figures import counted, dollars, size
-from turnwheel.reports.jsonl import export_session, import_session, json_line
-from turnwheel.reports.recording import load
+from turnwheel.reports.jsonl import import_session, json_line
+from turnwheel.reports.recording import Recording, load
 from turnwheel.reports.text import Line, lines_of
 from turnwheel.reports.timeline import timeline_of
 
@@ -37,13 +37,21 @@ async def list_sessions(terms: Sequence[str], *, children: bool, here: bool, lim
             if not hidden and len(found) != limit:
                 with contextlib.suppress(SessionNotFoundError):  # it has just been deleted
                     match = search.excerpt(await load(store, info.id), terms) if terms else ""
-                    found += [] if match is None else [(info, match)]
+                    if match is not None:
+                        found.append((await _with_cost_so_far(store, info), match))
     if as_json:
         write_json([msgspec.structs.asdict(info) | ({"match": match} if terms else {}) for info, match in found])
     elif found:
         _show_table(found)
     else:
         say("No session matches." if infos else "There are no sessions yet. `turnwheel run PROMPT` starts one.")
+
+
+async def _with_cost_so_far(store: Store, info: SessionInfo) -> SessionInfo:
+    """The store's figure leaves out a turn that has not ended."""
+    if info.state != "running":
+        return info
+    return msgspec.structs.replace(info, cost_usd=timeline_of(Recording(info, await store.read(info.id))).cost_usd)
 
 
 def _show_table(found: Sequence[tuple[SessionInfo, str]]) -> None:
@@ -116,15 +124,10 @@ async def show_request(session_id: str, number: int) -> None:
 
 
 async def export(session_id: str, kind: str) -> None:
-    from turnwheel.reports.html import export_html
-    from turnwheel.reports.markdown import export_markdown
+    from turnwheel.reports.exports import exported
 
     async with opened_store() as store:
-        if kind == "jsonl":
-            async for line in export_session(store, session_id):
-                _write(line)
-        else:
-            _write((await (export_html if kind == "html" else export_markdown)(store, session_id)).encode())
+        _write(await exported(store, session_id, kind))
 
 
 async def import_(data: bytes, name: str) -> None:
@@ -158,9 +161,9 @@ async def prune(seconds: float, *, unfinished: bool, dry_run: bool) -> None:
         return
     _show_table([(family[0], "") for family in pruned])
     children, freed = sum(len(family) - 1 for family in pruned), before - _bytes_on_disk(store)
-    what = counted(len(pruned), "session") + f" and {children:,} {'child' if children == 1 else 'children'}" * bool(
-        children
-    )
+    what = counted(len(pruned), "session")
+    if children:
+        what += f" and {children:,} {'child' if children == 1 else 'children'}"
     say(f"That would delete {what}." if dry_run else f"Deleted {what}." + f" That freed {size(freed)}." * (freed > 0))
 
 

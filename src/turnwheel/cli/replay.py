@@ -13,7 +13,8 @@ from turnwheel.core.events import Configured
 from turnwheel.extensions.permissions.policy import saved_approvals
 from turnwheel.manifest.layers import file_layers, merged
 from turnwheel.reports.figures import counted
-from turnwheel.reports.recording import Recording, load, load_file
+from turnwheel.reports.jsonl import load_file
+from turnwheel.reports.recording import Recording, load
 from turnwheel.reports.replay import replay
 from turnwheel.reports.text import DIFF_TONES, Line
 

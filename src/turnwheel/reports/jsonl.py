@@ -1,23 +1,29 @@
-"""A session as JSON Lines: a header, the entries, then the blobs that they refer to."""
+"""A session as JSON Lines: a header, its entries, its descendants' as `child_event`s, then the blobs of them all."""
 
 import codecs
 import itertools
 import re
+from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from turnwheel.core import events as e
 from turnwheel.core.copies import Copy, blobs_of
-from turnwheel.core.errors import SessionNotFoundError, UsageError
+from turnwheel.core.errors import UsageError
 from turnwheel.core.files import sniff_encoding
 from turnwheel.core.model import DEFAULT_MODEL
 from turnwheel.core.store import SessionInfo, Store, blob_id
 from turnwheel.core.text import new_id
+from turnwheel.reports.recording import Recording, load
+from turnwheel.stores.memory import MemoryStore
 
 _MAX_SEQ = 2**31
+_CHILD_ID = re.compile(r"[a-z0-9]{1,64}")
 _ESCAPES = {code: f"\\u{code:04x}" for code in (*range(0x80, 0xA0), 0x2028, 0x2029)}
 
 
@@ -33,20 +39,26 @@ class _Blob(Struct, tag="blob"):
     data: bytes
 
 
-_decoder: "msgspec.json.Decoder[e.Entry | _Header | _Blob]" = msgspec.json.Decoder(e.Entry | _Header | _Blob)
+_Record = e.Entry | e.ChildEvent | _Header | _Blob
+_decoder: "msgspec.json.Decoder[_Record]" = msgspec.json.Decoder(_Record)
 
 
 async def export_session(store: Store, session_id: str) -> AsyncIterator[bytes]:
     """Each line, with its ending."""
-    info = await store.info(session_id)
-    if info is None:
-        raise SessionNotFoundError(session_id)
-    entries = await store.read(session_id)
-    for record in (_Header(e.FORMAT_VERSION, info.id, info.parent, info.branch), *entries):
+    recording = await load(store, session_id)
+    info, family = recording.info, list(recording.family())
+    for record in (_Header(e.FORMAT_VERSION, info.id, info.parent, info.branch), *recording.entries):
         yield json_line(record)
-    for blob in blobs_of(entries):
-        if (data := await store.get_blob(session_id, blob)) is not None:
-            yield json_line(_Blob(blob, data))
+    members = {each.child_id: each.member for log in family for each in log.entries if isinstance(each, e.ChildStarted)}
+    for child in family[1:]:
+        for entry in child.entries:
+            yield json_line(e.ChildEvent(child.info.id, members[child.info.id], entry, session_id=info.id))
+    written = set[str]()
+    for each in family:
+        for blob in blobs_of(each.entries):
+            if blob not in written and (data := await store.get_blob(each.info.id, blob)) is not None:
+                written.add(blob)
+                yield json_line(_Blob(blob, data))
 
 
 def json_line(record: object) -> bytes:
@@ -63,40 +75,95 @@ class Imported:
     problems: list[str] = field(default_factory=list)
 
 
+@dataclass(slots=True)
+class _File:
+    """What could be read of one."""
+
+    header: _Header | None = None
+    logs: dict[str | None, dict[int, e.Entry]] = field(default_factory=lambda: defaultdict(dict))
+    """Entries by seq: the session's own under None, and each descendant's under its id."""
+    blobs: dict[str, bytes] = field(default_factory=dict)
+
+
 async def import_session(store: Store, data: bytes, name: str) -> Imported:
-    """Store what can be read. The session keeps its id if that is free, and brings no settings with it."""
-    report, header, blobs = Imported(), None, {}
-    entries: dict[int, e.Entry] = {}
+    """Store what can be read. Each session keeps its id if that is free, and brings no settings with it."""
+    file = _read(data, name, report := Imported())
+    entries = file.logs.pop(None, {})
+    if file.header is None and not entries:
+        raise UsageError(f"{name} holds no session. Import a file that `turnwheel export --format jsonl` wrote.")
+    header = file.header or _Header(e.FORMAT_VERSION, next(iter(entries.values())).session_id or new_id())
+    waiting = [(SessionInfo.new(header.id, parent=header.parent, branch=header.branch), entries)]
+    for info, entries in waiting:
+        children = await _claim_children(store, file, entries, {each.id for each, _ in waiting})
+        session_id = await _save(store, Copy(info), entries, file.blobs, report)
+        report.session_id = report.session_id or session_id
+        waiting += [(SessionInfo.new(child_id, parent=session_id), log) for child_id, log in children.items()]
+    report.problems += [f"no session started the child {child_id}, which was dropped" for child_id in file.logs]
+    return report
+
+
+async def load_file(path: Path) -> tuple[Recording, list[str]]:
+    """An export, with what was wrong in it. Nothing is stored."""
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
+    report = await import_session(store := MemoryStore(), data, str(path))
+    return await load(store, report.session_id), report.problems
+
+
+def _read(data: bytes, name: str, report: Imported) -> _File:
+    file = _File()
     for number, record in _records(data, report):
         if isinstance(record, _Header):
-            if header and record.id != header.id:
+            if file.header and record.id != file.header.id:
                 raise UsageError(f"{name}, line {number}: a second session begins. Import one session a file.")
             if record.format > e.FORMAT_VERSION:
                 raise UsageError(f"{name} was exported by a newer Turnwheel. Upgrade to import it.")
-            header = record
+            file.header = record
         elif isinstance(record, _Blob):
-            blobs[blob_id(record.data)] = record.data
-        elif not 0 < record.seq < _MAX_SEQ or entries.setdefault(record.seq, record) is not record:
-            report.problems.append(f"line {number} was skipped: its seq, {record.seq}, is repeated or out of range")
-    if header is None and not entries:
-        raise UsageError(f"{name} holds no session. Import a file that `turnwheel export --format jsonl` wrote.")
-    header = header or _Header(e.FORMAT_VERSION, next(iter(entries.values())).session_id or new_id())
-    copy = Copy(SessionInfo.new(header.id, parent=header.parent, branch=header.branch))
+            file.blobs[blob_id(record.data)] = record.data
+        else:
+            child_id, entry = (record.child_id, record.event) if isinstance(record, e.ChildEvent) else (None, record)
+            if not 0 < entry.seq < _MAX_SEQ or file.logs[child_id].setdefault(entry.seq, entry) is not entry:
+                report.problems.append(f"line {number} was skipped: its seq, {entry.seq}, is repeated or out of range")
+    return file
+
+
+async def _claim_children(
+    store: Store, file: _File, entries: dict[int, e.Entry], claimed: set[str]
+) -> dict[str, dict[int, e.Entry]]:
+    """Take from the file the logs of the children that `entries` started, renaming in those any whose id is taken."""
+    ids, logs = {}, {}
+    for old in (entry.child_id for entry in entries.values() if isinstance(entry, e.ChildStarted)):
+        if old in file.logs:
+            is_free = _CHILD_ID.fullmatch(old) and old not in claimed and await store.info(old) is None
+            ids[old] = old if is_free else new_id()
+            logs[ids[old]] = file.logs.pop(old)
+    for seq, entry in entries.items():
+        if isinstance(entry, e.ChildStarted | e.ChildFinished | e.Question) and entry.child_id in ids:
+            entries[seq] = replace(entry, child_id=ids[entry.child_id])
+    return logs
+
+
+async def _save(
+    store: Store, copy: Copy, entries: dict[int, e.Entry], blobs: dict[str, bytes], report: Imported
+) -> str:
+    """Returns the id that it got."""
     _mend(copy, [entries[seq] for seq in sorted(entries)], report)
     if len(entries) < max(entries, default=0) or not blobs.keys() >= set(blobs_of(copy.entries)):
         copy.add(e.HistoryStripped("reasoning", "part of the history that it was bound to is lost"))
     while not await copy.save(store):
-        copy.info = msgspec.structs.replace(copy.info, id=new_id())
+        copy.info = replace(copy.info, id=new_id())
     for blob in blobs_of(copy.entries):
         if blob in blobs:
             await store.put_blob(copy.info.id, blobs[blob])
         else:
             report.problems.append(f"the image or long output {blob} is missing or damaged")
-    report.session_id = copy.info.id
-    return report
+    return copy.info.id
 
 
-def _records(data: bytes, report: Imported) -> Iterator[tuple[int, e.Entry | _Header | _Blob]]:
+def _records(data: bytes, report: Imported) -> Iterator[tuple[int, _Record]]:
     mark, encoding = sniff_encoding(data)
     data = data[len(mark) :] if encoding == "utf-8" else data[len(mark) :].decode(encoding, "replace").encode()
     for number, raw in enumerate(data.splitlines(), 1):  # of bytes, so only at CR and LF
@@ -109,10 +176,10 @@ def _records(data: bytes, report: Imported) -> Iterator[tuple[int, e.Entry | _He
             yield from ((number, record) for record in _salvaged(line))
 
 
-def _salvaged(line: bytes) -> Iterator[e.Entry | _Header | _Blob]:
+def _salvaged(line: bytes) -> Iterator[_Record]:
     """A torn write leaves NULs or half a record, with the next whole record on the same line."""
     for piece in filter(None, line.split(b"\0")):
-        for opening in itertools.islice(re.finditer(rb'\{"type":', piece), 50):
+        for opening in itertools.islice(re.finditer(rb'(?<!"event":)\{"type":', piece), 50):
             try:
                 record = _decoder.decode(piece[opening.start() :])
             except (ValueError, RecursionError):
@@ -123,10 +190,8 @@ def _salvaged(line: bytes) -> Iterator[e.Entry | _Header | _Blob]:
 
 def _mend(copy: Copy, entries: list[e.Entry], report: Imported) -> None:
     """The state pairs every call with a result whatever it is given. This reports where it had to."""
-    state, started = (
-        copy.state,
-        {entry.call_id for entry in entries if isinstance(entry, e.ToolStarted) and entry.name.startswith("harness_")},
-    )
+    state = copy.state
+    started = {each.call_id for each in entries if isinstance(each, e.ToolStarted) and each.name.startswith("harness_")}
     for entry in entries:
         step = state.turn.step if state.turn else None
         if isinstance(entry, e.ToolFinished) and not (
@@ -142,7 +207,8 @@ def _mend(copy: Copy, entries: list[e.Entry], report: Imported) -> None:
     if state.turn and state.turn.open_calls:
         if report.problems or len(entries) < state.seq:  # a lost line may have been the intent to run one
             copy.add(e.Notice("Lines of the imported file were lost.", e.DAMAGED))
-        report.problems.append("the last turn had open calls, which were closed without being run")
+        turn = f"the turn of the child {copy.info.id}" if report.session_id else "the last turn"
+        report.problems.append(f"{turn} had open calls, which were closed without being run")
     copy.close_turn("imported")
     copy.revoke_leases()
     if state.model not in (None, DEFAULT_MODEL) or state.max_output_tokens:

@@ -2,13 +2,10 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from turnwheel.core import events as e
-from turnwheel.core.errors import SessionNotFoundError, UsageError
+from turnwheel.core.errors import SessionNotFoundError
 from turnwheel.core.store import SessionInfo, Store
-from turnwheel.reports.jsonl import import_session
-from turnwheel.stores.memory import MemoryStore
 
 
 @dataclass(slots=True)
@@ -29,16 +26,6 @@ async def load(store: Store, session_id: str) -> Recording:
     if (info := await store.info(session_id)) is None:
         raise SessionNotFoundError(session_id)
     return await _with_children(store, info, {info.id})
-
-
-async def load_file(path: Path) -> tuple[Recording, list[str]]:
-    """From an export, with what was wrong in it. Nothing is stored."""
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
-    report = await import_session(store := MemoryStore(), data, str(path))
-    return await load(store, report.session_id), report.problems
 
 
 async def _with_children(store: Store, info: SessionInfo, seen: set[str]) -> Recording:

@@ -20,12 +20,12 @@ async def replay(
     Raises AssertionError, with a diff, at the first request that differs. No request is made and no tool runs.
     """
     from turnwheel.extensions.permissions.policy import saved_approvals
-    from turnwheel.reports import recording
+    from turnwheel.reports import jsonl, recording
     from turnwheel.reports.replay import replay as run_again
 
     __tracebackhide__ = True
     if file is not None and session_id is None:
-        (recorded, problems), approved = await recording.load_file(Path(file)), []
+        (recorded, problems), approved = await jsonl.load_file(Path(file)), []
         for problem in problems:
             warnings.warn(f"{file}: {problem}", stacklevel=2)
     elif file is None and session_id is not None:

@@ -4,7 +4,6 @@ import asyncio
 import os
 import time
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from urllib.parse import quote
 
 from rich.console import Group, RenderableType
@@ -17,13 +16,10 @@ from turnwheel.core import events as e
 from turnwheel.core.errors import UsageError
 from turnwheel.core.history import estimate_item
 from turnwheel.core.meter import Meter
-from turnwheel.core.store import Store
 from turnwheel.core.text import estimate_tokens
 from turnwheel.defaults import snapshots_of
 from turnwheel.extensions.rewind.plan import brackets_in, plan
-from turnwheel.reports.html import export_html
-from turnwheel.reports.jsonl import export_session
-from turnwheel.reports.markdown import export_markdown
+from turnwheel.reports.exports import exported
 from turnwheel.tools.shell import Shell
 from turnwheel.workspace.commands import Command
 from turnwheel.workspace.snapshots import Snapshots
@@ -140,17 +136,9 @@ async def export(chat: Chat, name: str) -> None:
     choices = [Option("No", value=False), Option("Yes", value=True)]
     if path.exists() and not await chat.screen.pick(Menu(f"Overwrite {name}?", choices)):
         return
-    data = await _exported(store, session_id, path)
+    data = await exported(store, session_id, _FORMATS[path.suffix])
     try:
         await asyncio.to_thread(path.write_bytes, data)
     except OSError as error:
         raise UsageError(f"Cannot write {name}: {error.strerror}.") from error
     chat.print(note(f"Wrote {name}."))
-
-
-async def _exported(store: Store, session_id: str, path: Path) -> bytes:
-    if path.suffix == ".html":
-        return (await export_html(store, session_id)).encode()
-    if path.suffix == ".md":
-        return (await export_markdown(store, session_id)).encode()
-    return b"".join([row async for row in export_session(store, session_id)])
