@@ -45,6 +45,25 @@ def test_leaving_suspends_the_turn(chat, cli, provider, how):
     assert [each["state"] for each in json.loads(cli("sessions", "--json").stdout)] == ["suspended"]
 
 
+def test_what_is_typed_before_it_is_ready_is_sent(chat, provider):
+    seen = provider.script("Early.", "Late.", "Last.")
+    term = chat(ready="").press("First", ENTER).expect("Early.", IDLE)  # the terminal makes a line feed of that Enter
+    term.say("a\nb", "Late.").press("c\n").expect("Late.", "› c").say("d", "Last.")
+    assert seen[-1].texts("user") == ["First", "a\nb", "c\nd"]
+
+
+def test_a_dumb_terminal_gets_the_chat_line_by_line(chat, cli, provider, work):
+    seen = provider.script(["I **will**.\x1b[2J", shell("touch no")], shell(HOLD), "Again.")
+    term = chat(mode="ask", ready="›", TERM="dumb").press("Go", ENTER)
+    term.expect("I will.", "│ touch no", "1. Yes, once", "Ctrl-C cancels", "›").press("Not that", ENTER)
+    term.expect("refused", "Not that", "1. Yes, once", "›").press("1", ENTER)
+    cli.until_held()
+    term.press(control("c")).expect("Cancelled").press("/cost", ENTER, "/nonesuch", ENTER)
+    term.expect("Input tokens", "Not sent: /nonesuch").press("More", ENTER).expect("Again.", "›")
+    term.press(control("d")).wait().expect("Go on with: turnwheel -r ")
+    assert (b"\x1b" in term.raw, (work / "no").exists(), seen[-1].texts("user")[-1]) == (False, False, "More")
+
+
 def test_the_first_run_with_no_key_explains_the_choices(terminal):
     term = terminal().expect("ANTHROPIC_API_KEY", "ollama:NAME", "1. Use the embedded model")
     term.press("anthropic:claude", ENTER).expect("✗", "ANTHROPIC_API_KEY", "Enter picks")

@@ -37,6 +37,7 @@ def test_diff_rewind_and_export(chat, provider, work):
     term.press("/rewind", ENTER).expect("1. First", "▸ 2. Second").press(ENTER).expect("restore  kept.txt", "▸ 1. Yes")
     term.press(ENTER).expect("Rewound 1 file", "› Second")
     assert ((work / "kept.txt").read_text(), (work / "new.txt").exists()) == ("before\n", True)
+    term.press(control("c")).say("/context", "/context\n", "Replies", "Tool results").press("Second")
     provider.allow_rewrite()
     term.say(", differently", "Three.")
     assert seen[-1].texts("user") == ["First", "Second, differently"]

@@ -4,11 +4,10 @@ import asyncio
 
 from click.shell_completion import CompletionItem
 
+from turnwheel.cli.stored import opened_store
 from turnwheel.cli.terminal import one_line
 from turnwheel.core.errors import TurnwheelError
 from turnwheel.core.store import SessionInfo
-from turnwheel.manifest.home import store_path
-from turnwheel.stores import open_store
 
 MAX_OFFERED = 50
 
@@ -23,8 +22,5 @@ def sessions_starting_with(typed: str) -> list[CompletionItem]:
 
 
 async def _sessions() -> list[SessionInfo]:
-    store = open_store(store_path())
-    try:
+    async with opened_store() as store:
         return await store.sessions()
-    finally:
-        await store.close()

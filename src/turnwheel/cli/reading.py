@@ -12,7 +12,7 @@ import msgspec
 
 from turnwheel.cli.output import write_json
 from turnwheel.cli.stored import opened_store
-from turnwheel.cli.terminal import exactly, one_line, printable, say, show
+from turnwheel.cli.terminal import exactly, is_dumb, one_line, printable, say, show
 from turnwheel.core.errors import SessionNotFoundError, UsageError
 from turnwheel.core.hashes import hashes_of
 from turnwheel.core.store import SessionInfo, Store
@@ -85,7 +85,7 @@ async def show_session(session_id: str, *, full: bool, as_json: bool) -> None:
 
 
 def show_lines(lines: Sequence[Line]) -> None:
-    coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR") and not is_dumb()
 
     def styled(text: str, tone: str) -> str:
         text = printable(text).replace("\n", " ")

@@ -1,6 +1,7 @@
 """Writing to a terminal, where text from a model or a tool must stay text."""
 
 import contextlib
+import os
 import re
 import sys
 
@@ -9,6 +10,11 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\u
 _UNSEEN = re.compile(
     rf"{_CONTROL.pattern}|[\xa0\xad\u061c\u200b-\u200f\u2028\u2029\u2060-\u2064\ufeff\U000e0000-\U000e007f]"
 )
+
+
+def is_dumb() -> bool:
+    """Whether the terminal knows no escape sequences."""
+    return os.environ.get("TERM") in ("dumb", "unknown")
 
 
 def printable(text: str) -> str:

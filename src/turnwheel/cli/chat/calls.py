@@ -9,8 +9,9 @@ from typing import Any
 from rich.console import Group, RenderableType
 
 from turnwheel.cli.chat import drawing
-from turnwheel.cli.chat.drawing import Fitted, Hanging, count, excerpt, line, plain
+from turnwheel.cli.chat.drawing import Fitted, Hanging, excerpt, line, plain
 from turnwheel.core import events as e
+from turnwheel.reports.figures import counted
 
 _VERBS = {
     "read_file": ("Read", "path"),
@@ -61,13 +62,13 @@ class Call:
         return Fitted(start, line(*((f" · {fact}", "dim") for fact in facts if fact)))
 
     def running(self, spinner: str, now: float) -> Iterator[RenderableType]:
-        yield self.row(spinner, "cyan", [self._took(now), count(self.nested, "call") * bool(self.nested)])
+        yield self.row(spinner, "cyan", [self._took(now), counted(self.nested, "call") * bool(self.nested)])
         if rows := drawing.output_rows(self.output)[-5:]:
             yield self.indented(excerpt("\n".join(rows), len(rows)))
 
     def finished(self, result: e.ToolFinished, facts: Sequence[str] = ()) -> Iterator[RenderableType]:
         mark, style, own_facts, body = self._outcome(result)
-        nested = count(self.nested, "call") * bool(self.nested)
+        nested = counted(self.nested, "call") * bool(self.nested)
         yield self.row(mark, style, [*own_facts, *facts, nested, self._took(result.at)])
         if body:
             yield self.indented(body)
@@ -94,8 +95,8 @@ class Call:
             changes = drawing.coloured_diff(diff, _DIFF_ROWS) if diff and not self.was_shown else None
             return "✓", "green", [drawing.diff_size(diff)], changes
         if noun := _COUNTED.get(self.name):
-            found = 0 if text in ("", "No matches.") else text.count("\n") + 1
-            return "✓", "green", ["image" if result.images else count(found, noun)], None
+            found = 0 if text in ("", "No matches.") else text.rstrip("\n").count("\n") + 1
+            return "✓", "green", ["image" if result.images else counted(found, noun)], None
         shows_output = (shell or self.name == "run_code") and not self.depth
         return "✓", "green", [], _tail(text, _OUTPUT_ROWS) if shows_output else None
 

@@ -7,7 +7,7 @@ import time
 
 from turnwheel.cli.chat.attachments import split_attached
 from turnwheel.cli.chat.chat import Chat
-from turnwheel.cli.chat.drawing import Hanging, columns, count, duration, note, warning
+from turnwheel.cli.chat.drawing import Hanging, columns, duration, note, warning
 from turnwheel.cli.chat.menu import Menu, Option, Typed
 from turnwheel.cli.chat.opening import DeclinedError
 from turnwheel.core import events as e
@@ -17,6 +17,7 @@ from turnwheel.core.store import SessionInfo
 from turnwheel.extensions.rewind.operation import Rewind
 from turnwheel.manifest.layers import overlay
 from turnwheel.models.presets import PRESETS
+from turnwheel.reports.figures import counted
 from turnwheel.tools.shell import Shell
 
 MODES = {
@@ -77,16 +78,17 @@ async def mode(chat: Chat, name: str) -> None:
 async def _confirm_ending_commands(chat: Chat) -> None:
     shell, session = chat.conversation.extension(Shell), chat.conversation.session
     if shell and session and (running := shell.running(session.id)):
-        title = f"That ends {count(len(running), 'running command')}. Go on?"
+        title = f"That ends {counted(len(running), 'running command')}. Go on?"
         if not await chat.screen.pick(Menu(title, [Option("Yes", value=True), Option("No", value=False)])):
             raise DeclinedError
 
 
 async def compact(chat: Chat, _: str) -> None:
-    await chat.conversation.existing().compact()
+    compacted, state = await chat.conversation.existing().compact(), chat.conversation.state
     await chat.conversation.shown_up_to()
-    if chat.conversation.state.activity != "idle":
-        chat.print(note("The history will be compacted before the next request."))
+    if not compacted:
+        is_put_off = state.activity != "idle" or not state.turn
+        chat.print(note("Compaction comes before the next request." if is_put_off else "Nothing needs compacting."))
 
 
 async def retry(chat: Chat, _: str) -> None:
@@ -138,7 +140,7 @@ async def resume(chat: Chat, session_id: str) -> None:
 def _about(info: SessionInfo) -> str:
     state = "interrupted" if info.interrupted else info.state * (info.state != "idle")
     age = duration(time.time() - info.updated_at).partition(" ")[0]
-    return " · ".join(filter(None, (state, f"{age} ago", count(info.turns, "turn"), info.branch, info.id)))
+    return " · ".join(filter(None, (state, f"{age} ago", counted(info.turns, "turn"), info.branch, info.id)))
 
 
 async def rewind(chat: Chat, where: str) -> None:
@@ -156,8 +158,8 @@ async def rewind(chat: Chat, where: str) -> None:
     to_turn = None if where == "undo" else int(where)
     force = await _confirm_rewind(chat, await agent.rewind(session, to_turn, dry_run=True))
     report = await agent.rewind(session, to_turn, force=force)
-    files = count(len(report.restored) + len(report.removed), "file")
-    done = f"Rewound {files}, and the conversation to {count(report.turns, 'turn')}. `/rewind undo` takes that back."
+    files = counted(len(report.restored) + len(report.removed), "file")
+    done = f"Rewound {files}, and the conversation to {counted(report.turns, 'turn')}. `/rewind undo` takes that back."
     chat.print(*map(warning, report.problems), note(done))
     if to_turn:
         chat.screen.draft.put_back(prompts[to_turn - 1])

@@ -11,17 +11,19 @@ from typing import Literal
 
 from rich.console import RenderableType
 
-from turnwheel.cli.chat import drawing, questions
+from turnwheel.cli.chat import questions
 from turnwheel.cli.chat.attachments import images_named, split_attached
 from turnwheel.cli.chat.completion import files_in
 from turnwheel.cli.chat.conversation import Conversation
 from turnwheel.cli.chat.drawing import Hanging, failure, line, note, plain
+from turnwheel.cli.chat.line_screen import LineScreen
+from turnwheel.cli.chat.live_screen import LiveScreen
 from turnwheel.cli.chat.opening import DeclinedError, Opening
 from turnwheel.cli.chat.own_commands import OwnCommands
-from turnwheel.cli.chat.screen import Screen
 from turnwheel.cli.chat.status import status_line
 from turnwheel.cli.chat.transcript import Transcript, spinner
 from turnwheel.cli.setup import Flags, Setup
+from turnwheel.cli.terminal import is_dumb
 from turnwheel.cli.turns import require_free
 from turnwheel.core import events as e
 from turnwheel.core.ending import EndTurn
@@ -33,6 +35,7 @@ from turnwheel.core.session import split_prompt
 from turnwheel.core.store import SessionInfo, Store
 from turnwheel.core.text import stable_id
 from turnwheel.manifest.home import home
+from turnwheel.reports.figures import counted
 from turnwheel.workspace.folder import Folder
 
 When = Literal["steer", "next"]
@@ -44,7 +47,8 @@ logger = logging.getLogger("turnwheel")
 
 class Chat:
     def __init__(self, store: Store, flags: Flags) -> None:
-        self.screen = Screen(self, home() / "history" / stable_id(str(Path.cwd().resolve())))
+        history = home() / "history" / stable_id(str(Path.cwd().resolve()))
+        self.screen: LiveScreen | LineScreen = LineScreen(self, history) if is_dumb() else LiveScreen(self, history)
         self.transcript = Transcript(self.screen)
         self.conversation = Conversation(store, self._on_event, self._on_question, self.spawn)
         self.opening = Opening(self.screen, flags)
@@ -79,7 +83,7 @@ class Chat:
 
         self._tasks.add(task := asyncio.create_task(guarded()))
         task.add_done_callback(self._tasks.discard)
-        task.add_done_callback(lambda _: self.screen.app.invalidate())
+        task.add_done_callback(lambda _: self.screen.redraw())
         return task
 
     def enqueue(self, label: str, work: Callable[[], Awaitable[object]]) -> None:
@@ -115,7 +119,7 @@ class Chat:
         if info:
             require_free(info)
             await (log := Log(store, info.id, Secrets())).refresh()
-            self.print(note(f"Session {info.id}, with {drawing.count(info.turns, 'turn')}"))
+            self.print(note(f"Session {info.id}, with {counted(info.turns, 'turn')}"))
             self.transcript.recap(log.state)
             if log.state.turn and log.state.activity != "idle":
                 choice = await self.opening.ask_to_finish(log.state.turn)
@@ -162,7 +166,7 @@ class Chat:
             self._progress = ""
             self.screen.draft.put_back("\n".join(split_attached(each.text)[0] for each in event.undelivered))
             self.spawn(self._list_files())
-        self.screen.app.invalidate()
+        self.screen.redraw()
 
     async def _on_question(self, question: e.Question) -> e.Answer | None:
         workspace = self.conversation.agent.definition.workspace

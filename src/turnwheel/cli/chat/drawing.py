@@ -1,9 +1,9 @@
 """Small pieces that the chat is drawn from. Text from outside is only ever put in a `Text`, never read as markup."""
 
+import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from decimal import Decimal
 
 from rich.cells import cell_len
 from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
@@ -12,6 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from turnwheel.cli.terminal import exactly, printable
+from turnwheel.reports.figures import counted
 
 _HUNK = re.compile(r"@@ -(\d+)(?:,\d+)? \+(\d+)")
 _DIFF_STYLES = {"+": "green", "-": "red"}
@@ -117,7 +118,7 @@ def excerpt(text: str, most: int, *, end: bool = True, style: str = "dim") -> Re
     hidden = len(rows) - most if len(rows) > most + 1 else 0
     shown = [line((row.expandtabs(4), style)) for row in (rows[hidden:] if end else rows[: len(rows) - hidden])]
     if hidden:
-        shown.insert(0 if end else len(shown), line((f"… {count(hidden, 'more line')}", "dim")))
+        shown.insert(0 if end else len(shown), line((f"… {counted(hidden, 'more line')}", "dim")))
     return Hanging("  │ ", Group(*shown), "dim", repeat=True) if shown else Group()
 
 
@@ -125,7 +126,7 @@ def diff_rows(diff: str) -> list[tuple[int, str]]:
     """The rows of a unified diff's hunks, each with its line number. The number 0 parts two hunks."""
     rows: list[tuple[int, str]] = []
     old = new = 0
-    for row in diff.split("\n")[2:]:
+    for row in itertools.dropwhile(lambda row: not _HUNK.match(row), diff.split("\n")):
         if hunk := _HUNK.match(row):
             old, new = int(hunk[1]), int(hunk[2])
             rows += [(0, "⋮")] * bool(rows)
@@ -150,12 +151,8 @@ def coloured_diff(diff: str, most: int | None = None) -> RenderableType:
         change = Hanging(f"{row[:1]} ", Verbatim(Text(code, style)), style) if number else plain(row, "dim")
         shown.append(Hanging(f"  {number or '':>{width}} ", change, "dim"))
     if len(rows) > len(shown):
-        shown.append(line((f"  … {count(len(rows) - len(shown), 'more line')}", "dim")))
+        shown.append(line((f"  … {counted(len(rows) - len(shown), 'more line')}", "dim")))
     return Group(*shown)
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def duration(seconds: float) -> str:
@@ -164,7 +161,3 @@ def duration(seconds: float) -> str:
     if whole >= 3600:
         return f"{whole // 86400}d" if whole >= 86400 else f"{whole // 3600}h"
     return f"{whole // 60}m {whole % 60:02}s" if whole >= 60 else f"{whole}s"
-
-
-def dollars(amount: Decimal) -> str:
-    return f"${amount:.4f}" if 0 < amount < Decimal("0.1") else f"${amount:,.2f}"

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Literal, Protocol
 
+from prompt_toolkit.application import get_app
 from prompt_toolkit.document import Document
 from prompt_toolkit.filters import Condition, is_searching
 from prompt_toolkit.input.ansi_escape_sequences import ANSI_SEQUENCES
@@ -12,6 +13,7 @@ from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.keys import Keys
 
 from turnwheel.cli.chat.screen import Screen
+from turnwheel.cli.terminal import printable
 
 HELP = (
     ("Enter", "Send. While the agent works, steer it."),
@@ -60,6 +62,21 @@ class Keyboard:
         self._draft = screen.draft
         self._buffer = screen.draft.buffer
 
+    @property
+    def busy(self) -> bool:
+        return self._listener.busy
+
+    def quit(self) -> None:
+        self._listener.quit()
+
+    def enter_line(self, text: str) -> None:
+        """One that the terminal has edited by itself."""
+        if self._is_picking() and re.fullmatch("[1-9]", text.strip()):
+            self._pick(text.strip())
+        else:
+            self._draft.put_back(printable(text))
+            self._send()
+
     def bindings(self) -> KeyBindings:
         ANSI_SEQUENCES.update(dict.fromkeys(_SHIFT_ENTER, Keys.ControlJ))
         keys, listener, buffer = KeyBindings(), self._listener, self._buffer
@@ -67,8 +84,8 @@ class Keyboard:
             "enter": self._enter,
             "tab": self._tab,
             "escape": self._escape,
-            "c-c": self._control_c,
-            "<sigint>": self._control_c,
+            "c-c": self.control_c,
+            "<sigint>": self.control_c,
             "up": lambda: self._move(-1),
             "down": lambda: self._move(1),
             "c-j": lambda: buffer.insert_text("\n"),
@@ -77,22 +94,25 @@ class Keyboard:
             "c-d": lambda: buffer.delete() if buffer.text else listener.quit(),
             "c-o": listener.expand,
             "c-g": self._edit_outside,
-            "c-z": self._screen.app.suspend_to_background,
+            "c-z": lambda: get_app().suspend_to_background(),
         }.items():
             keys.add(*names.split(), filter=~is_searching)(partial(_press, action))
         keys.add(Keys.BracketedPaste, filter=~is_searching)(lambda event: self._draft.paste(event.data))
         for digit in range(1, 10):
-            keys.add(str(digit), filter=Condition(self._is_picking))(self._pick)
+            keys.add(str(digit), filter=Condition(self._is_picking))(lambda event: self._pick(event.data))
         return keys
 
     def _enter(self) -> None:
-        draft, menu = self._draft, self._screen.menu
+        draft = self._draft
         if self._buffer.document.text_before_cursor.endswith("\\"):
             self._buffer.delete_before_cursor()
             self._buffer.insert_text("\n")
-        elif self._screen.suggestions and draft.complete() and not self._reader.is_command(draft.text):
-            pass
-        elif menu and not (menu.takes_text and self._reader.is_command(draft.text)):
+        elif not (self._screen.suggestions and draft.complete()) or self._reader.is_command(draft.text):
+            self._send()
+
+    def _send(self) -> None:
+        draft, menu = self._draft, self._screen.menu
+        if menu and not (menu.takes_text and self._reader.is_command(draft.text)):
             if menu.enter(draft.text):
                 draft.take(remember=False)
         elif draft.text.strip():
@@ -113,7 +133,7 @@ class Keyboard:
         else:
             self._listener.interrupt()
 
-    def _control_c(self) -> None:
+    def control_c(self) -> None:
         if self._buffer.text:
             self._draft.take(remember=not self._screen.menu)
         elif self._screen.menu or self._listener.busy:
@@ -135,11 +155,11 @@ class Keyboard:
         menu = self._screen.menu
         return menu is not None and menu.seen and 0 < len(menu.options) < 10 and not self._buffer.text
 
-    def _pick(self, event: KeyPressEvent) -> None:
-        if (menu := self._screen.menu) and int(event.data) <= len(menu.options):
-            menu.answer.set_result(menu.options[int(event.data) - 1].value)
+    def _pick(self, digit: str) -> None:
+        if (menu := self._screen.menu) and int(digit) <= len(menu.options):
+            menu.answer.set_result(menu.options[int(digit) - 1].value)
         else:
-            self._buffer.insert_text(event.data)
+            self._buffer.insert_text(digit)
 
     def _edit_outside(self) -> None:
         self._buffer.document = Document(self._draft.text)

@@ -10,7 +10,7 @@ from rich.console import Group, RenderableType
 
 from turnwheel.cli.chat import drawing
 from turnwheel.cli.chat.chat import Chat
-from turnwheel.cli.chat.drawing import Hanging, columns, count, dollars, line, note, warning
+from turnwheel.cli.chat.drawing import Hanging, columns, line, note, warning
 from turnwheel.cli.chat.menu import Menu, Option
 from turnwheel.core import events as e
 from turnwheel.core.errors import UsageError
@@ -20,6 +20,7 @@ from turnwheel.core.text import estimate_tokens
 from turnwheel.defaults import snapshots_of
 from turnwheel.extensions.rewind.plan import brackets_in, plan
 from turnwheel.reports.exports import exported
+from turnwheel.reports.figures import counted, dollars
 from turnwheel.tools.shell import Shell
 from turnwheel.workspace.commands import Command
 from turnwheel.workspace.snapshots import Snapshots
@@ -32,7 +33,10 @@ FORMAT_NAMES = {"html": "one page, with charts", "markdown": "", "jsonl": "for `
 
 
 async def context(chat: Chat, _: str) -> None:
-    turn = chat.conversation.latest_turn() or await chat.conversation.rehearse()
+    conversation = chat.conversation
+    if not (turn := conversation.latest_turn()):  # before the first turn, or after a rewind
+        turn = await conversation.rehearse()
+        turn.state.history, turn.state.model = conversation.state.history, conversation.state.model
     request, (tokens, estimated, budget) = turn.request(), turn.occupancy()
     instructions = estimate_tokens(request.instructions)
     parts = {"Instructions": instructions, f"Tools ({len(request.tools)})": request.prompt_tokens - instructions}
@@ -87,7 +91,7 @@ async def ps(chat: Chat, _: str) -> None:
         Option(f"Stop {cmd}", (cmd, command), f"running for {drawing.duration(now - command.started_at)}")
         for cmd, command in running
     ]
-    if chosen := await chat.screen.pick(Menu(count(len(running), "running command"), options)):
+    if chosen := await chat.screen.pick(Menu(counted(len(running), "running command"), options)):
         await chosen[1].interrupt()
         chat.print(note(f"Stopped {chosen[0]}"))
 
@@ -119,7 +123,7 @@ def _changes(snapshots: Snapshots, entries: Sequence[e.Entry], prefix: str) -> I
         yield from [line()] * bool(index)
         yield from (line((path, "bold"), (f" · {facts}", "dim")), drawing.coloured_diff(text))
     if len(paths) > MAX_DIFFED_FILES:
-        yield note(f"{count(len(paths) - MAX_DIFFED_FILES, 'more file')} changed. `/diff PATH` shows some of them.")
+        yield note(f"{counted(len(paths) - MAX_DIFFED_FILES, 'more file')} changed. `/diff PATH` shows some of them.")
     if uncovered := sorted(path for path in changed.uncovered if path.startswith(prefix)):
         yield note(f"Also changed, but ignored or too large to show: {', '.join(uncovered[:20])}")
 

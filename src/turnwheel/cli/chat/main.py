@@ -18,23 +18,21 @@ from turnwheel.cli.chat.opening import DeclinedError
 from turnwheel.cli.chat.stray import caught_errors
 from turnwheel.cli.chat.typed import Interpreter
 from turnwheel.cli.setup import Flags
+from turnwheel.cli.stored import opened_store
 from turnwheel.core.copies import fork
-from turnwheel.core.store import SessionInfo, Store
+from turnwheel.core.store import SessionInfo
 from turnwheel.extensions.telemetry.settings import CHANNEL
-from turnwheel.manifest.home import store_path
-from turnwheel.stores import open_store
 
 _SUSPENDED = turns.EXIT_STATUS["suspended"]
 
 
 async def chat(prompt: str | None, flags: Flags) -> int:
     CHANNEL.set("chat")
-    store = open_store(store_path())
-    try:
+    async with opened_store() as store:
         earlier = await turns.earlier_session(store, flags)
         chat = Chat(store, flags)
         if earlier and flags.fork_session:
-            earlier = await _copy_of(store, earlier)
+            earlier = await store.info(await fork(store, earlier, None, None))
         try:
             with caught_errors(chat.on_stray_row):
                 return await _attend(chat, earlier, prompt)
@@ -42,20 +40,10 @@ async def chat(prompt: str | None, flags: Flags) -> int:
             await asyncio.sleep(0)  # for the last of standard error
             _say_goodbye(chat)
             chat.screen.restore()
-    finally:
-        await store.close()
-
-
-async def _copy_of(store: Store, original: SessionInfo) -> SessionInfo | None:
-    copy = await fork(store, original, None, None)
-    if settings := await store.settings(original.id):
-        await store.save_settings(copy, settings)
-    return await store.info(copy)
 
 
 async def _attend(chat: Chat, earlier: SessionInfo | None, prompt: str | None) -> int:
     screen, interpreter, loop = chat.screen, Interpreter(chat), asyncio.get_running_loop()
-    screen.app.key_bindings = Keyboard(screen, chat, interpreter).bindings()
     screen.draft.suggest = interpreter.suggest
     loop.set_exception_handler(
         lambda _, context: chat.report(context.get("exception") or Exception(context["message"]))
@@ -66,8 +54,7 @@ async def _attend(chat: Chat, earlier: SessionInfo | None, prompt: str | None) -
     chat.enqueue("", partial(_begin, chat, earlier))
     if prompt and prompt.strip():
         chat.enqueue("", partial(chat.send, prompt, "next"))
-    chat.spawn(screen.animate(lambda: chat.busy))
-    terminal = asyncio.create_task(screen.app.run_async(set_exception_handler=False))
+    terminal = asyncio.create_task(screen.run(Keyboard(screen, chat, interpreter)))
     terminal.add_done_callback(lambda _: chat.quit(_SUSPENDED))
     try:
         return await chat.ended

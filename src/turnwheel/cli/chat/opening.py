@@ -8,7 +8,7 @@ from typing import Any, Literal
 from rich.text import Text
 
 from turnwheel.cli.chat.calls import Call
-from turnwheel.cli.chat.drawing import Hanging, Verbatim, columns, count, failure, line, plain, warning
+from turnwheel.cli.chat.drawing import Hanging, Verbatim, columns, failure, line, plain, warning
 from turnwheel.cli.chat.menu import Menu, Option, Typed
 from turnwheel.cli.chat.screen import Screen
 from turnwheel.cli.setup import Flags, Setup
@@ -24,6 +24,7 @@ from turnwheel.manifest.schema import Layer
 from turnwheel.models import connect
 from turnwheel.models.config import model_with_key
 from turnwheel.models.presets import PRESETS
+from turnwheel.reports.figures import counted
 
 
 class DeclinedError(Exception):
@@ -105,7 +106,7 @@ class Opening:
         result = turn.result
         how = "The process died in the middle of" if result is None else f"The session was left {result.outcome} in"
         self._screen.print(
-            warning(f"{how} its last turn, after {count(turn.steps, 'step')}. Nothing is lost."), gap=True
+            warning(f"{how} its last turn, after {counted(turn.steps, 'step')}. Nothing is lost."), gap=True
         )
         for open_call in turn.open_calls:
             started = open_call.started

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from rich.console import RenderableType
 
 from turnwheel.cli.chat.conversation import Conversation
-from turnwheel.cli.chat.drawing import Fitted, count, dollars, duration, line
+from turnwheel.cli.chat.drawing import Fitted, duration, line
+from turnwheel.reports.figures import counted, dollars
 
 _WIDE_COLUMNS = 79
 
@@ -22,7 +23,7 @@ def _facts(conversation: Conversation, *, brief: bool) -> Iterator[str]:
     state = conversation.state
     if occupancy := conversation.occupancy():
         tokens, _, budget = occupancy
-        yield f"{tokens / budget:.0%}{'' if brief else ' of context'}" if budget else count(tokens, "token")
+        yield f"{tokens / budget:.0%}{'' if brief else ' of context'}" if budget else counted(tokens, "token")
     if state.meter.cost_usd is not None:
         yield dollars(state.meter.cost_usd)
     if turn := state.turn:

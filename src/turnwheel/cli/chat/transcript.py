@@ -10,13 +10,14 @@ from rich.console import RenderableType
 from turnwheel.cli.chat import drawing
 from turnwheel.cli.chat.attachments import split_attached
 from turnwheel.cli.chat.calls import Call, output_of, plan_list
-from turnwheel.cli.chat.drawing import Fitted, Hanging, count, excerpt, failure, line, note, plain, warning
+from turnwheel.cli.chat.drawing import Fitted, Hanging, excerpt, failure, line, note, plain, warning
 from turnwheel.cli.chat.markdown import MarkdownStream
 from turnwheel.cli.chat.screen import PROMPT, Screen
 from turnwheel.core import events as e
 from turnwheel.core.ending import INTERRUPTED
 from turnwheel.core.parts import Image, Text
 from turnwheel.core.state import State
+from turnwheel.reports.figures import counted
 
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
 _PROMPT_ROWS, _NESTED_ROWS, _PLAN_ROWS = 12, 8, 4
@@ -91,8 +92,7 @@ class Transcript:
                 self._show_child(event)
             case e.Retry():
                 self._retry_at = event.at + event.delay
-                cause = event.error.message.removesuffix(" Resume to try again.")
-                self.print(warning(f"Attempt {event.attempt} failed, and will be made again. {cause}"))
+                self.print(warning(f"Attempt {event.attempt} failed, and will be made again. {event.error.message}"))
             case e.Result():
                 self._show_ending(event)
             case _:
@@ -154,8 +154,8 @@ class Transcript:
         rows = text.strip("\n").split("\n")
         typed = Hanging(PROMPT, plain("\n".join(rows[:_PROMPT_ROWS])[:4000], "bold"), "bold cyan")
         images = sum(isinstance(part, Image) for part in message.parts)
-        more = [count(len(rows) - _PROMPT_ROWS, "more line")] * (len(rows) > _PROMPT_ROWS)
-        extras = [*more, *[count(images, "image")] * bool(images), *attached]
+        more = [counted(len(rows) - _PROMPT_ROWS, "more line")] * (len(rows) > _PROMPT_ROWS)
+        extras = [*more, *[counted(images, "image")] * bool(images), *attached]
         self.print(typed, *[line((f"  + {', '.join(extras)}", "dim"))] * bool(extras))
 
     def _show_reply(self, message: e.Message) -> None:
@@ -265,11 +265,11 @@ class Transcript:
         self._retry_at, self._compacting, self._plan = 0.0, False, []
         if result.output is not None:
             self.print(drawing.Verbatim(plain(json.dumps(result.output, ensure_ascii=False, indent=2))))
-        facts = [_ENDINGS.get(result.outcome, result.outcome), count(result.steps, "step")]
+        facts = [_ENDINGS.get(result.outcome, result.outcome), counted(result.steps, "step")]
         if result.files_changed:
-            facts.append(f"{count(len(result.files_changed), 'file')} changed (/diff)")
+            facts.append(f"{counted(len(result.files_changed), 'file')} changed (/diff)")
         if result.running_commands:
-            facts.append(f"{count(len(result.running_commands), 'command')} still running (/ps)")
+            facts.append(f"{counted(len(result.running_commands), 'command')} still running (/ps)")
         if result.outcome in ("failed", "suspended", "waiting"):
             facts.append("/retry goes on from here")
         if result.outcome != "completed":
@@ -279,7 +279,7 @@ class Transcript:
 
 
 def _child_row(child: _Child, mark: str, style: str, fact: str) -> RenderableType:
-    facts = filter(None, (count(child.calls, "call") * bool(child.calls), fact))
+    facts = filter(None, (counted(child.calls, "call") * bool(child.calls), fact))
     start = line((f"{mark} ", style), (child.started.member or "Delegate", "bold"), f" {child.started.task}")
     return Fitted(start, line(*((f" · {each}", "dim") for each in facts)))
 

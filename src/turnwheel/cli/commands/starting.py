@@ -16,7 +16,7 @@ def chat(context: click.Context, /, prompt: str | None, **flags: Any) -> int:
 
     Without a terminal, or with JSON in or out, PROMPT is run as by `turnwheel run`.
     """
-    has_terminal = os.isatty(0) and os.isatty(1) and os.environ.get("TERM") not in ("dumb", "unknown")
+    has_terminal = os.isatty(0) and os.isatty(1)
     if has_terminal and flags["output_format"] == flags["input_format"] == "text" and prompt != "-":
         from turnwheel.cli.chat import main
         from turnwheel.cli.setup import Flags
