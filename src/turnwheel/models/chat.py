@@ -6,7 +6,7 @@ from typing import Any
 from turnwheel.core.model import Channel, ModelError, Reply, Request, Tally
 from turnwheel.core.parts import Image, Part, Text, Thinking, ToolCall, Usage
 from turnwheel.models import failures
-from turnwheel.models.sse import DONE, parse_json
+from turnwheel.models.sse import DONE, as_text, parse_json
 from turnwheel.models.wire import Json, Options, Reader, Transcript, as_json_text, count, data_url, encode
 
 _ENDS = {"stop", "tool_calls", "function_call", "end_turn", "tool_use", "stop_sequence", "eos", "eos_token", "end"}
@@ -101,7 +101,9 @@ class _Draft:
 
     @property
     def has_whole_arguments(self) -> bool:
-        return isinstance(parse_json("".join(self.pieces).encode(errors="replace")), dict)
+        last = next(filter(str.strip, reversed(self.pieces)), "")  # so that most pieces cost no parse
+        whole = last.rstrip().endswith("}") and parse_json("".join(self.pieces).encode(errors="replace"))
+        return isinstance(whole, dict)
 
     def part(self) -> Part:
         text = "".join(self.pieces)
@@ -175,7 +177,7 @@ class ChatReader(Reader):
             if isinstance(thinking := block.get("thinking"), list):
                 self._read_blocks(thinking, "reasoning")
             else:
-                self._add_text("reasoning" if thinking else kind, thinking or block.get("text") or "")
+                self._add_text("reasoning" if thinking else kind, as_text(thinking or block.get("text")))
 
     def _add_text(self, kind: str, text: str) -> None:
         if not text:
@@ -241,7 +243,7 @@ class ChatReader(Reader):
         if self._refusal or reason in _FILTERS:
             raise failures.declined(self._refusal.rstrip(".") or reason)
         if reason in _PASSING_FAULTS:
-            raise ModelError("server_error", f"The reply ended with {reason!r}. Resume to try again.", retryable=True)
+            raise ModelError("server_error", f"The reply ended with {reason!r}.", retryable=True)
         if reason and reason not in _ENDS | _CUTS:
             raise failures.unknown_stop(reason)
         parts: list[Part] = [Thinking("", {"field": "reasoning_details", "value": self._details})] * bool(self._details)

@@ -103,11 +103,9 @@ class Endpoint:
 
     def _broken(self, error: OSError) -> ModelError:
         if isinstance(error, TimeoutError):
-            message = f"{self._shown} made no progress for {self._silence:g} s. Resume, or raise the model's `timeout`."
+            message = f"{self._shown} made no progress for {self._silence:g} s, which is the model's `timeout`."
             return ModelError("stream_stalled", message, retryable=True)
-        return ModelError(
-            "stream_cut", f"The reply from {self._shown} broke off: {error}. Resume to try again.", retryable=True
-        )
+        return ModelError("stream_cut", f"The reply from {self._shown} broke off: {error}.", retryable=True)
 
 
 async def _error_body(response: Connection) -> bytes:

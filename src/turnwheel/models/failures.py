@@ -61,9 +61,6 @@ _ADVICE = {
     "not_found": "Check the model's name and `base_url`.",
     "context_overflow": "The history no longer fits. Switch to a model with a larger window, or start a new session.",
     "request_too_large": "Send less at once, or raise the limit with the provider.",
-    "rate_limit": "Wait, then resume.",
-    "timeout": "Resume to try again.",
-    "server_error": "Resume to try again.",
     "redirected": "Set `base_url` to the address that it redirects to.",
 }
 
@@ -106,9 +103,10 @@ def _classify(status: int, payload: Any, secrets: Secrets, lead: str) -> Provide
     message = " ".join(secrets.scrub(valid_text(message)).split())
     evidence = " ".join([*(str(fields.get(key) or "") for key in ("type", "code", "param", "details")), message])
     code = _code(status, evidence[:4000])
-    advice = _ADVICE.get(code, "Check the model's settings.")
-    error = ProviderError(code, f"{lead}: {shorten(message, 600).rstrip('.')}. {advice}")
-    error.retryable = code in ("rate_limit", "timeout", "server_error")
+    passing = code in ("rate_limit", "timeout", "server_error")  # the retry layer gives the advice for these
+    advice = "" if passing else _ADVICE.get(code, "Check the model's settings.")
+    error = ProviderError(code, f"{lead}: {shorten(message, 600).rstrip('.')}. {advice}".rstrip())
+    error.retryable = passing
     error.evidence, error.status = evidence[:4000], status
     return error
 
@@ -149,12 +147,15 @@ def _retry_after(headers: Mapping[str, str]) -> float | None:
             continue
     from email.utils import mktime_tz, parsedate_tz
 
-    date = parsedate_tz(headers.get("retry-after", ""))
-    return max(0.0, mktime_tz(date) - time.time()) if date else None
+    try:
+        date = parsedate_tz(headers.get("retry-after", ""))
+        return max(0.0, mktime_tz(date) - time.time()) if date else None
+    except (ValueError, OverflowError):  # a year that no calendar has
+        return None
 
 
 def cut_stream() -> ModelError:
-    return ModelError("stream_cut", "The reply ended before its end marker. Resume to try again.", retryable=True)
+    return ModelError("stream_cut", "The reply ended before its end marker.", retryable=True)
 
 
 def declined(reason: str) -> ModelError:

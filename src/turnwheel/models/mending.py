@@ -14,12 +14,14 @@ _OPTIONAL_FIELDS = {
     "cache_control": "cache_control.*not (permitted|supported)",
 }
 _LARGEST_CAP = re.compile(
-    r"max_\w*tokens.*?(?:> |at most |less than or equal to `?|range of max_tokens is \[1, |maximum value.*? is `?)(\d+)"
+    r"max_\w{0,20}tokens.{0,400}?"
+    r"(?:> |at most |less than or equal to `?|range of max_tokens is \[1, |maximum value.{0,80}? is `?)(\d+)"
 )
 _INPUT_AND_WINDOW = (
     re.compile(r"exceed context limit: (?P<input>\d+) \+ \d+ > (?P<window>\d+)"),
     re.compile(
-        r"maximum context length is (?P<window>\d+).*?(?P<input>\d+) (in the messages|of text input|input tokens)"
+        r"maximum context length is (?P<window>\d++).{0,400}?(?<!\d)(?P<input>\d++) "
+        r"(in the messages|of text input|input tokens)"
     ),
 )
 

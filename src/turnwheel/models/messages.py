@@ -7,7 +7,7 @@ import msgspec
 from turnwheel.core.model import DEFAULT_OUTPUT_CAP, Channel, Reply, Request, Tally
 from turnwheel.core.parts import Image, Part, Text, Thinking, ToolCall, Usage
 from turnwheel.models import failures
-from turnwheel.models.sse import parse_json
+from turnwheel.models.sse import as_text, parse_json
 from turnwheel.models.wire import Json, Options, Reader, Transcript, as_json_text, count, encode
 
 _CACHE = {"type": "ephemeral"}
@@ -171,8 +171,8 @@ class MessagesReader(Reader):
                 block = self._by_index[index].block
                 block["signature"] = (block.get("signature") or "") + (delta.get("signature") or "")
 
-    def _add_text(self, draft: _Draft, text: str | None) -> None:
-        if text:
+    def _add_text(self, draft: _Draft, given: object) -> None:
+        if text := as_text(given):
             draft.pieces.append(text)
             (self.channel.text if draft.block["type"] == "text" else self.channel.thinking)(text)
 

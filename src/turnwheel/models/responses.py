@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from turnwheel.core.model import Channel, Reply, Request, Tally
 from turnwheel.core.parts import Image, Part, Text, Thinking, ToolCall, Usage
 from turnwheel.models import failures
+from turnwheel.models.sse import as_text
 from turnwheel.models.wire import Json, Options, Reader, Transcript, as_json_text, count, data_url, encode
 
 _LEAST_CAP = 16
@@ -101,11 +102,11 @@ class ResponsesReader(Reader):
     def read(self, event: Json) -> None:
         match kind := event.get("type"):
             case "response.output_text.delta":
-                self._pieces.append(delta := event.get("delta") or "")
+                self._pieces.append(delta := as_text(event.get("delta")))
                 self._shown = True
                 self.channel.text(delta)
             case "response.reasoning_summary_text.delta" | "response.reasoning_text.delta":
-                self.channel.thinking(event.get("delta") or "")
+                self.channel.thinking(as_text(event.get("delta")))
             case "response.function_call_arguments.delta":
                 self._pieces.append(delta := event.get("delta") or "")
                 self.tally.streamed_chars += len(delta)

@@ -8,6 +8,7 @@ import msgspec
 from turnwheel.core.model import ModelError
 
 MAX_EVENT_BYTES = 64 * 2**20
+MAX_STREAM_BYTES = 512 * 2**20
 DONE: dict[str, Any] = {"type": "[DONE]"}
 
 _decode = msgspec.json.Decoder().decode
@@ -18,8 +19,9 @@ class EventParser:
 
     def __init__(self) -> None:
         self._line = bytearray()  # so far
-        self._data = b""  # lines of an event whose JSON is not whole yet
+        self._data = bytearray()  # lines of an event whose JSON is not whole yet
         self._name = b""
+        self._fed = 0
 
     def feed(self, chunk: bytes) -> list[dict[str, Any]]:
         lines = chunk.splitlines(keepends=True)
@@ -28,8 +30,9 @@ class EventParser:
             lines[0] = bytes(self._line) + lines[0]
             self._line.clear()
         self._line += rest
-        if len(self._line) + len(self._data) > MAX_EVENT_BYTES:
-            raise ModelError("bad_response", "The server sent an event without end. Check `base_url`.")
+        self._fed += len(chunk)
+        if len(self._line) + len(self._data) > MAX_EVENT_BYTES or self._fed > MAX_STREAM_BYTES:
+            raise ModelError("bad_response", "The server sent an event or a reply without end. Check `base_url`.")
         events: list[dict[str, Any]] = []
         for line in lines:
             if line.startswith(b"data:"):
@@ -37,8 +40,8 @@ class EventParser:
                     events.append(event)
             elif line.startswith(b"event:"):
                 self._name = line[6:].strip()
-            elif line.startswith(b"\xef\xbb\xbf"):
-                events += EventParser().feed(line[3:])
+            elif line.startswith(b"\xef\xbb\xbfdata:") and (event := self._read(line[8:].strip())) is not None:
+                events.append(event)
         return events
 
     def close(self) -> list[dict[str, Any]]:
@@ -50,7 +53,10 @@ class EventParser:
             if data == b"[DONE]" or (data.startswith(b"{") and parse_json(data) is not None):
                 # Passing over the broken event would leave a hole in the reply.
                 raise ModelError("bad_response", "The server sent an event that is not JSON.", retryable=True)
-            data = self._data + b"\n" + data
+            self._data += b"\n" + data
+            if not data.endswith((b"}", b"]")):
+                return None
+            data = bytes(self._data)
         elif data == b"[DONE]":
             return DONE
         elif not (data.startswith((b"{", b"[{")) or data == b"["):
@@ -58,14 +64,23 @@ class EventParser:
             return {"error": data.decode(errors="replace")} if name == b"error" and data else None
         event = parse_json(data)
         if event is None:
-            self._data = data
+            self._data[:] = data
             return None
-        name, self._name, self._data = self._name, b"", b""
+        name, self._name = self._name, b""
+        if self._data:
+            self._data.clear()
         if isinstance(event, list):
             event = next((item for item in event if isinstance(item, dict)), {})
         if name:
             event.setdefault("type", name.decode(errors="replace"))
         return event  # type: ignore[no-any-return]
+
+
+def as_text(value: object) -> str:
+    """A field that is text or missing. Anything else is a reply of the wrong shape."""
+    if value and not isinstance(value, str):
+        raise TypeError(f"{type(value).__name__} in place of text")
+    return value if isinstance(value, str) else ""
 
 
 def parse_json(data: bytes) -> Any:

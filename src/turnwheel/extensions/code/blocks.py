@@ -6,7 +6,7 @@ import textwrap
 import warnings
 from typing import NamedTuple
 
-_OPENING = re.compile(r"[ \t]*(`{3,}|~{3,})[ \t]*([^\s`]*)[^`]*")
+_OPENING = re.compile(r"[ \t]*+(`{3,}+|~{3,}+)[ \t]*+([^\s`]*+)[^`]*+")
 _FINAL = re.compile(r"(?<![\w.])FINAL(_VAR)?[ \t]*\(")
 _STRING = re.compile(
     r"""\s*([rR]?(?:\"\"\".*?\"\"\"|'''.*?'''|"(?:\\.|[^"\\])*+"|'(?:\\.|[^'\\])*+'))\s*\)""", re.DOTALL
@@ -30,8 +30,10 @@ class Final(NamedTuple):
 
 def read_reply(text: str) -> tuple[list[Block], Final | None]:
     blocks, prose, lines = [], [], iter(text.splitlines(keepends=True))
+    after_final = False
     for line in lines:
         if not (opening := _OPENING.fullmatch(line)):
+            after_final = after_final or bool(_FINAL.search(line))
             prose.append(line)
             continue
         fence, body, closing = opening[1], [], ""
@@ -42,7 +44,7 @@ def read_reply(text: str) -> tuple[list[Block], Final | None]:
             body.append(inner)
         if opening[2].lower() == "repl":
             blocks.append(Block(textwrap.dedent("".join(body)), bool(closing)))
-        elif _FINAL.search("".join(prose)):  # it may be part of the answer
+        elif after_final:  # it may be part of the answer
             prose += [line, *body, closing]
     return blocks, _final_in("".join(prose), own_line_only=bool(blocks))
 

@@ -22,8 +22,12 @@ class CommandPattern:
             self._words = shlex.split(body)
         except ValueError:
             self._words = body.split()
-        pieces = map(re.escape, " ".join(self._words).split("*"))
-        self._wildcard = re.compile(".*".join(pieces) + "( .*)?" * self._open_ended, re.DOTALL) if "*" in body else None
+        self._wildcard = None
+        if "*" in body:
+            first, *middle, last = map(re.escape, " ".join(self._words).split("*"))
+            # The earliest place is always right for a middle piece, so none is tried twice.
+            between = "".join(f"(?>.*?{piece})" for piece in middle)
+            self._wildcard = re.compile(f"{first}{between}.*{last}" + "( .*)?" * self._open_ended, re.DOTALL)
 
     def allows(self, part: Part) -> bool:
         """Only if it certainly is that command."""

@@ -34,7 +34,9 @@ def touched_by(call: Call, script: Script | None) -> Iterator[Touched]:
     access = call.access
     if access.path:
         yield Touched((access.written_path or access.path, access.path), Effect.WRITE_LOCAL in (access.effects or ()))
-    if script is None or access.cwd is None:
+    if (
+        script is None or access.cwd is None or "\0" in (access.script or "")
+    ):  # no path has a NUL, and no shell takes one
         return
     moves = [part.words[-1].text for part in script.parts if part.words[0].text in ("cd", "pushd")]
     folders = [access.cwd, *(access.cwd / os.path.expanduser(move) for move in moves[:8])]
