@@ -160,7 +160,9 @@ async def _attend(session: Session, flags: Flags, begin: Callable[[], Awaitable[
         while turn:
             async for event in turn:
                 printer.put(event)
-            result = await turn
+            # Not `await turn`: for a prompt that is queued behind a parked turn, that would wait for the answer.
+            assert isinstance(event, Result)
+            result = event
             printed.add(result.turn_id)
             turn = await turn.following() or await controls.late_turn(printed)
         obeying.cancel()

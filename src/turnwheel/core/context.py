@@ -21,6 +21,7 @@ from turnwheel.core.log import Log
 from turnwheel.core.model import DEFAULT_MODEL, DEFAULT_OUTPUT_CAP, ModelClient, Request
 from turnwheel.core.parts import Text
 from turnwheel.core.state import State
+from turnwheel.core.store import Spend
 from turnwheel.core.text import FENCE_INSTRUCTIONS, valid_text
 from turnwheel.core.tool import Tool
 
@@ -81,10 +82,12 @@ class TurnContext:
 
     # Writing
 
-    async def append(self, *entries: e.Entry, consume: Collection[Mail] = ()) -> list[e.Entry]:
+    async def append(
+        self, *entries: e.Entry, consume: Collection[Mail] = (), spend: tuple[str, Spend] | None = None
+    ) -> list[e.Entry]:
         if self.closed:  # this task outlived its grace period, and the turn ended without it
             raise asyncio.CancelledError
-        return await self.log.append(*entries, consume=consume)
+        return await self.log.append(*entries, consume=consume, spend=spend)
 
     def publish(self, delta: e.Delta) -> None:
         if not self.closed:

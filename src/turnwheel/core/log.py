@@ -14,7 +14,7 @@ from turnwheel.core.inbox import Input, Mail
 from turnwheel.core.parts import Image
 from turnwheel.core.secrets import Secrets
 from turnwheel.core.state import State, activity_after
-from turnwheel.core.store import StaleWriteError, Store, Summary
+from turnwheel.core.store import Spend, StaleWriteError, Store, Summary
 from turnwheel.core.transitions import apply
 
 POLL_SECONDS = 0.1
@@ -88,7 +88,9 @@ class Log:
             await self.store.release(self.id, token)
             self.feed.wake()  # subscribers must now poll
 
-    async def append(self, *entries: Entry, turn_id: str = "", consume: Collection[Mail] = ()) -> list[Entry]:
+    async def append(
+        self, *entries: Entry, turn_id: str = "", consume: Collection[Mail] = (), spend: tuple[str, Spend] | None = None
+    ) -> list[Entry]:
         """Store entries, all or none, and return them as they were stored."""
         if not entries and not consume:
             return []
@@ -108,6 +110,7 @@ class Log:
                 expected_seq=state.seq,
                 consume=[mail.id for mail in consume] if consume else (),
                 summary=_summary_after(state, stamped) if entries and type(entries[0]) in _BOUNDARIES else None,
+                spend=spend,
             )
             for entry in stamped:
                 apply(state, entry)

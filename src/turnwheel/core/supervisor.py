@@ -1,6 +1,7 @@
 """Runs the driver in a task of its own, so that the turn can be ended whatever that task is doing."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -34,7 +35,7 @@ async def supervise(turn: TurnContext, *, keep_prompt: bool) -> None:
 
 
 async def _work(turn: TurnContext, *, keep_prompt: bool) -> Ending:
-    proceed: Callable[[], Awaitable[Ending]] = partial(_settled, partial(drive, turn))
+    proceed: Callable[[], Awaitable[Ending]] = partial(_drive, turn)
     for extension in reversed(turn.agent.seams.around_turn):
         proceed = partial(_settled, partial(extension.around_turn, turn, proceed))
 
@@ -43,6 +44,16 @@ async def _work(turn: TurnContext, *, keep_prompt: bool) -> Ending:
         return await proceed()
 
     return await _settled(begin)
+
+
+async def _drive(turn: TurnContext) -> Ending:
+    """If the driver sees a stop by itself, the cancel for that stop must not land in the extensions' cleaning up."""
+    ending = await _settled(partial(drive, turn))
+    if ending is turn.stopping:
+        turn.cancel_signal.set()
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.sleep(0)  # a store may have held one back
+    return ending
 
 
 async def _settled(work: Callable[[], Awaitable[Ending]]) -> Ending:
@@ -87,8 +98,9 @@ async def _attend(turn: TurnContext, until: Callable[[], bool]) -> None:
 
 async def _end(turn: TurnContext, work: "asyncio.Task[Ending]") -> None:
     if not work.done():
-        turn.cancel_signal.set()
-        work.cancel()
+        if not turn.cancel_signal.is_set():
+            turn.cancel_signal.set()
+            work.cancel()
         had_its_grace = turn.running_calls and turn.stopping and turn.stopping.pauses
         await asyncio.wait([work], timeout=GRACE_SECONDS / 5 if had_its_grace else GRACE_SECONDS)
     turn.closed = True

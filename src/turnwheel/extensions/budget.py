@@ -5,8 +5,9 @@ import time
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 from decimal import Decimal
-from functools import partial
 from typing import NamedTuple, Self
+
+from msgspec import Struct
 
 from turnwheel.core.context import TurnContext
 from turnwheel.core.ending import Ending, EndTurn
@@ -37,7 +38,24 @@ class _Ceiling(NamedTuple):
         return -1 if left < 0 else int(left / rate) if rate else float("inf")
 
 
-class _Reservation(NamedTuple):
+class _Share(Struct, frozen=True):
+    """The most that an attempt may use."""
+
+    input_tokens: int
+    cap: int
+    price: Price | None
+    day: str
+    lowered_by: str | None = None
+    charged: bool = False
+    """To the day already, which is how its ceiling holds across processes."""
+
+    @property
+    def amount(self) -> Spend:
+        usd = self.price.most(self.input_tokens, self.cap) if self.price else Decimal(0)
+        return Spend(self.input_tokens + self.cap, usd)
+
+
+class _Reservation(Struct, frozen=True):
     request: Request
     input_tokens: int
     day: str
@@ -90,7 +108,7 @@ class Budget(Extension):
 
 
 async def _reserve(turn: TurnContext, request: Request, queue: _Queue) -> _Reservation:
-    limits, model, store = turn.limits, request.model, turn.log.store
+    limits, model = turn.limits, request.model
     if request.purpose not in OWN_PURPOSES and turn.progress.side_calls >= limits.side_calls:
         message = f"Tools and extensions have made {limits.side_calls} model calls in this turn. Raise `side_calls`."
         raise EndTurn(Ending.because("budget_exhausted", "side_calls", message))
@@ -99,33 +117,45 @@ async def _reserve(turn: TurnContext, request: Request, queue: _Queue) -> _Reser
         payer.agent.check_priced(model)
     input_tokens, _ = turn.input_tokens(request)
     price = model.price(input_tokens) if model.price_at_hand or any(each.limits.in_dollars for each in payers) else None
-    wanted = request.max_output_tokens or DEFAULT_OUTPUT_CAP
+    wanted = _Share(input_tokens, request.max_output_tokens or DEFAULT_OUTPUT_CAP, price, _today())
+    share = await _fitted(wanted, payers, queue) if payers else wanted
+    amount = share.amount
+    reserved = (model.name, amount.tokens, amount.usd if price else None)
+    started = ModelStarted(*reserved, request.purpose, hashes_of(request))
+    seqs = [(await turn.append(started, spend=None if share.charged else (share.day, amount)))[0].seq]
+    for ancestor in turn.ancestors:
+        seqs.append((await ancestor.append(ModelStarted(*reserved, "child")))[0].seq)  # noqa: PERF401
+    # With no limit to hold, a cap that the user did not ask for could only get the request rejected.
+    cap = share.cap if payers else request.max_output_tokens
+    admitted = request.replace(max_output_tokens=cap, tally=Tally(started_seq=seqs[0]))
+    return _Reservation(admitted, input_tokens, share.day, amount, seqs, share.lowered_by)
+
+
+async def _fitted(wanted: _Share, payers: list[TurnContext], queue: _Queue) -> _Share:
+    """With its cap lowered to what every ceiling allows."""
+    store = payers[0].log.store
     while True:
-        day = time.strftime("%Y-%m-%d", time.gmtime())
-        daily = await store.spent(day) if payers else Spend()
+        daily = await store.spent(day := _today())
         ceilings = [ceiling for payer in payers for ceiling in _ceilings(payer, daily)]
-        room = [(ceiling.affordable_output(input_tokens, price), ceiling) for ceiling in ceilings]
-        affordable, tightest = min(room) if room else (wanted, None)
-        if affordable < wanted and queue.in_flight:  # they will give back what they do not use
+        affordable, tightest = min(
+            (each.affordable_output(wanted.input_tokens, wanted.price), each) for each in ceilings
+        )
+        if affordable < wanted.cap and queue.in_flight:  # they will give back what they do not use
             queue.settled.clear()
             await queue.settled.wait()
             continue
-        if tightest and affordable < min(wanted, USEFUL_OUTPUT_TOKENS):
-            raise EndTurn(_exhausted(tightest, input_tokens))
-        cap = int(min(wanted, affordable))
-        amount = Spend(input_tokens + cap, price.most(input_tokens, cap) if price else Decimal(0))
+        if affordable < min(wanted.cap, USEFUL_OUTPUT_TOKENS):
+            raise EndTurn(_exhausted(tightest, wanted.input_tokens))
+        cap, lowered_by = (int(affordable), tightest.name) if affordable < wanted.cap else (wanted.cap, None)
+        share = _Share(wanted.input_tokens, cap, wanted.price, day, lowered_by, charged=True)
         max_tokens = min((int(each.limit) for each in ceilings if each.name == "daily_tokens"), default=None)
         max_usd = min((Decimal(each.limit) for each in ceilings if each.name == "daily_usd"), default=None)
-        if await store.charge(day, amount, max_tokens=max_tokens, max_usd=max_usd):
-            break  # otherwise another process got there first
-    reserved = partial(ModelStarted, model.name, amount.tokens, amount.usd if price else None)
-    seqs = [(await turn.append(reserved(request.purpose, hashes_of(request))))[0].seq]
-    for ancestor in turn.ancestors:
-        seqs.append((await ancestor.append(reserved("child")))[0].seq)  # noqa: PERF401
-    # With no limit to hold, a cap that the user did not ask for could only get the request rejected.
-    tally = Tally(started_seq=seqs[0])
-    admitted = request.replace(max_output_tokens=cap if room else request.max_output_tokens, tally=tally)
-    return _Reservation(admitted, input_tokens, day, amount, seqs, tightest.name if tightest and cap < wanted else None)
+        if await store.charge(day, share.amount, max_tokens=max_tokens, max_usd=max_usd):
+            return share  # otherwise another process got there first
+
+
+def _today() -> str:
+    return time.strftime("%Y-%m-%d", time.gmtime())
 
 
 def _ceilings(turn: TurnContext, daily: Spend) -> Iterator[_Ceiling]:
@@ -169,8 +199,9 @@ async def _settle(
 ) -> None:
     price = reservation.request.model.price(usage.input_tokens) if usage.total_tokens else None
     cost = price.cost(usage) if price else None
-    for payer, seq in zip((turn, *turn.ancestors), reservation.seqs, strict=True):
-        if payer is turn or not payer.closed:
-            await payer.append(ModelFinished(seq, usage, cost, estimated, error))
-    held = reservation.amount
-    await turn.log.store.charge(reservation.day, Spend(usage.total_tokens - held.tokens, (cost or 0) - held.usd))
+    held, (own_seq, *other_seqs) = reservation.amount, reservation.seqs
+    difference = Spend(usage.total_tokens - held.tokens, (cost or 0) - held.usd)
+    await turn.append(ModelFinished(own_seq, usage, cost, estimated, error), spend=(reservation.day, difference))
+    for ancestor, seq in zip(turn.ancestors, other_seqs, strict=True):
+        if not ancestor.closed:
+            await ancestor.append(ModelFinished(seq, usage, cost, estimated, error))

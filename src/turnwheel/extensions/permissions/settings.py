@@ -25,7 +25,7 @@ class Rule(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> "Rule":
-        match = re.fullmatch(r"([\w*?-]+)(?:\((.+)\))?", text.strip(), re.DOTALL) if isinstance(text, str) else None
+        match = re.fullmatch(r"([\w*?-]+)(?:\(([^\0]+)\))?", text.strip()) if isinstance(text, str) else None
         if not match:
             raise UsageError(
                 f"{text!r} is not a rule. Write `tool` or `tool(pattern)`, such as exec_command(git status:*)."
