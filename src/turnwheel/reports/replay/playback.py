@@ -183,7 +183,9 @@ class _Log(Log):
         super().__init__(agent.store, session_id, agent.secrets)
         self._write = write
 
-    async def append(self, *entries: e.Entry, turn_id: str = "", consume: Collection[Mail] = ()) -> list[e.Entry]:
+    async def append(
+        self, *entries: e.Entry, turn_id: str = "", consume: Collection[Mail] = (), spend: object = None
+    ) -> list[e.Entry]:
         place: dict[str, Any] = {"turn_id": self.state.turn.id if self.state.turn else "", "seq": self.state.seq}
         return [self._write(replace(self.secrets.clean(entry), **place)) for entry in entries]
 
