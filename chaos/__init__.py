@@ -1,0 +1,1 @@
+"""Trying to break Turnwheel from outside. `python -m chaos --help` lists the ways."""

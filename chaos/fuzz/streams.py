@@ -1,0 +1,129 @@
+"""What a provider sends: events, replies and errors."""
+
+import asyncio
+import contextlib
+import json
+
+from turnwheel import Model, Usage
+from turnwheel.core import events as e
+from turnwheel.core.history import History
+from turnwheel.core.model import ModelError, Request, Tally
+from turnwheel.core.secrets import Secrets
+from turnwheel.models import failures
+from turnwheel.models.chat import ChatReader, ChatTranscript
+from turnwheel.models.mending import mended
+from turnwheel.models.messages import MessagesReader, MessagesTranscript
+from turnwheel.models.presets import PRESETS
+from turnwheel.models.responses import ResponsesReader, ResponsesTranscript
+from turnwheel.models.sse import EventParser
+from turnwheel.models.wire import Options, Target
+from turnwheel.testing import Reply, Seen, call
+from turnwheel.testing.streams import chunk, write_chat, write_messages, write_responses
+
+_SSE = (
+    "data: ", "data:", "event: ", "error", "\n", "\r\n", "\r", "\n\n", ": ping", "[DONE]", "\ufeff", "{", "}", "[", "]",
+    '"a":', "1", '"x"', ",", '{"a": 1}', "null", "[{",
+)  # fmt: skip
+_ERRORS = (
+    '{"error": ', '{"message": "', '"', "}", "[", "]", '", "code": ', "429", "9" * 5000, "<b>", "\\ud83d",
+    "max_tokens ", "at most ", "12", "²", "exceed context limit: ", " + ", " > ", "maximum context length is ",
+    " input tokens", "cache_control not permitted",
+)  # fmt: skip
+_DATES = (
+    "Fri, ",
+    "25 ",
+    "Dec ",
+    "2026 ",
+    "99999999999 ",
+    "0 ",
+    "12:00:00 ",
+    "GMT",
+    "+9999",
+    "nan",
+    "1e999",
+    "-1",
+    ",",
+    ":",
+)
+_REPLY = Reply("Some text.", [call("act", path="a"), call("act")], thinking="A thought.")
+_SEEN = Seen(
+    [],
+    {},
+    "m",
+    True,
+    None,
+    body={"model": "m", "stream_options": {"include_usage": True}, "include": ["reasoning.encrypted_content"]},
+)
+_DETAIL = {"type": "reasoning.text", "index": 0, "text": "a"}
+_DIALECTS = [
+    chunk({"reasoning_details": [_DETAIL, _DETAIL], "refusal": None}),
+    chunk({"content": [{"text": "a"}, {"thinking": [{"text": "b"}]}, {"thinking": "c"}]}),
+    chunk({"function_call": {"name": "act", "arguments": {"a": 1}}}),
+]
+_FORMATS = [
+    (name, reader, transcript, [*opening, *filter(None, write(_SEEN, _REPLY, Usage(9, 9, 1, 1), 1))])
+    for name, reader, transcript, write, opening in (
+        ("openai-chat", ChatReader, ChatTranscript, write_chat, []),
+        ("openrouter", ChatReader, ChatTranscript, write_chat, _DIALECTS),
+        ("anthropic", MessagesReader, MessagesTranscript, write_messages, []),
+        ("openai", ResponsesReader, ResponsesTranscript, write_responses, []),
+    )
+]
+
+
+class _Channel:
+    secrets = Secrets()
+
+    def text(self, delta):
+        assert isinstance(delta, str), delta
+
+    thinking = text
+
+
+def target_of(provider):
+    return Target(Model(f"{provider}:m", base_url="http://127.0.0.1"), PRESETS[provider], "us", "max_tokens", set())
+
+
+def _events(pieces):
+    parser = EventParser()
+    try:
+        return [event for piece in (*pieces, b"\n") for event in parser.feed(piece)]
+    except ModelError as error:
+        return error.code
+
+
+def events(choices):
+    """The events do not depend on where the bytes are split."""
+    data = choices.text(_SSE, 60).encode()
+    size = choices.below(7) + 1
+    assert _events([data]) == _events(data[at : at + size] for at in range(0, len(data), size)), data
+
+
+def replies(choices):
+    """A stream is refused as a model's error, or gives a reply that can be stored, read again and sent back."""
+    provider, reader_type, transcript_type, stream = choices.pick(_FORMATS)
+    data = "".join(f"data: {json.dumps(event)}\n\n" for event in choices.damaged(stream)).encode()
+    reader = reader_type(_Channel(), Tally())
+    try:
+        reader.take(EventParser().feed(data))
+        reply = reader.result()
+    except ModelError as error:
+        assert isinstance(str(error), str)  # noqa: PT017
+        return
+    message = Secrets().clean(e.Message("assistant", reply.parts, made_by="us", response_id=reply.response_id))
+    history = History([e.entry_from_json.decode(e.to_json(message))])
+    transcript = transcript_type(target_of(provider), "key")
+    asyncio.run(transcript.catch_up(history, _Channel()))
+    json.loads(transcript.body(Request(None, history, ""), Options(None)))
+
+
+def errors(choices):
+    """Any rejection gets a code and a message, and perhaps a mended request."""
+    headers = {choices.pick(("retry-after", "retry-after-ms")): choices.text(_DATES, 8)}
+    status, body = choices.pick((400, 400, 301, 401, 413, 429, 500)), choices.text(_ERRORS, 12).encode()
+    error = failures.from_response(status, headers, body, Secrets())
+    assert error.retry_after is None or error.retry_after >= 0
+    assert len(str(error).encode()) < 3000
+    mended(target_of("anthropic"), error, Options(1000), 0)
+    with contextlib.suppress(json.JSONDecodeError):
+        assert failures.from_event(json.loads(body, parse_int=float), Secrets()).code

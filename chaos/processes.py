@@ -1,0 +1,113 @@
+"""The real `turnwheel` command, in real processes."""
+
+import asyncio
+import contextlib
+import faulthandler
+import itertools
+import multiprocessing
+import os
+import signal
+import sqlite3
+import sys
+import tempfile
+import threading
+from pathlib import Path
+
+PATIENCE_SECONDS = 60
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["chaos.preloaded", __name__])
+
+
+class Command:
+    """`on_line` gets each whole line of its output, and then None."""
+
+    def __init__(self, arguments, folder, environment, *, on_line=None, fuse=None):
+        self.arguments = arguments
+        self.lines = []
+        self.status = self.errors = None
+        descriptor, self._errors_path = tempfile.mkstemp(dir=folder.parent, suffix=".stderr")
+        os.close(descriptor)
+        (its_input, self._input), (output, its_output) = _context.Pipe(duplex=False), _context.Pipe(duplex=False)
+        with its_input, its_output:
+            where = (its_input, its_output, self._errors_path, folder)
+            self._process = _context.Process(target=_become_turnwheel, args=(arguments, environment, fuse, *where))
+            self._process.start()
+        self._reader = threading.Thread(target=self._read, args=(output, on_line or (lambda _: None)), daemon=True)
+        self._reader.start()
+
+    def _read(self, output, on_line):
+        with output, open(output.fileno(), "rb", closefd=False) as lines:
+            for line in lines:
+                if line.endswith(b"\n"):
+                    self.lines.append(line)
+                    on_line(line)
+        on_line(None)
+
+    def write(self, line):
+        with contextlib.suppress(BrokenPipeError):
+            os.write(self._input.fileno(), line + b"\n")
+
+    def signal(self, number):
+        if self._process.exitcode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self._process.pid, number)
+
+    def wait(self, seconds=PATIENCE_SECONDS):
+        """`status` is left None if it hung, and `errors` then ends with its stacks."""
+        self._process.join(seconds)
+        self.status = self._process.exitcode
+        if self.status is None:
+            self.signal(signal.SIGUSR1)
+            self._process.join(1)
+            self.signal(signal.SIGKILL)
+            self._process.join()
+        self._reader.join(PATIENCE_SECONDS)
+        self._input.close()
+        self._process.close()
+        self.errors = Path(self._errors_path).read_text(errors="replace")
+        os.unlink(self._errors_path)
+        return self
+
+
+def _become_turnwheel(arguments, environment, fuse, given_input, output, errors_path, folder):
+    from turnwheel.cli import main
+
+    os.setsid()
+    with given_input, output, open(errors_path, "wb") as errors:
+        for number, file in enumerate((given_input, output, errors)):
+            os.dup2(file.fileno(), number)
+    os.chdir(folder)
+    os.environ.clear()
+    os.environ.update(environment)
+    signal.signal(signal.SIGUSR1, _show_tasks)
+    faulthandler.register(signal.SIGUSR1, all_threads=False, chain=True)
+    if fuse:
+        _die_before_commit(fuse)
+    sys.argv = ["turnwheel", *arguments]
+    main()
+
+
+def _show_tasks(*_):
+    for task in asyncio.all_tasks():
+        waits, awaited = [], task.get_coro()
+        while frame := getattr(awaited, "cr_frame", None):
+            waits.append(f"{frame.f_code.co_name}:{frame.f_lineno}")
+            awaited = awaited.cr_await
+        print(task.get_name(), *waits, file=sys.stderr, flush=True)
+
+
+def _die_before_commit(number):
+    """The worst moment for a kill: all that leads up to a write has been done and said, and the write is lost."""
+    connect, commits = sqlite3.connect, itertools.count(1)
+
+    def trace(statement):
+        if statement == "COMMIT" and next(commits) == number:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def traced(*arguments, **options):
+        connection = connect(*arguments, **options)
+        connection.set_trace_callback(trace)
+        return connection
+
+    sqlite3.connect = traced
