@@ -5,6 +5,8 @@ import sys
 import tomllib
 from pathlib import Path
 
+import pytest
+
 from turnwheel import Agent
 from turnwheel.cli.group import turnwheel
 from turnwheel.manifest.schema import Manifest
@@ -26,6 +28,20 @@ def test_a_closed_pipe_is_no_error():
     done = subprocess.run(command, stdout=writing, stderr=subprocess.PIPE, check=False)
     os.close(writing)
     assert done.stderr == b""
+
+
+@pytest.mark.parametrize(
+    ("script", "status", "message"),
+    [
+        ('"$@" sessions --json <&- >&-', 0, ""),
+        ('"$@" --help 1</dev/null', 1, r"turnwheel: .*Bad file descriptor\n"),
+        ('rmdir "$PWD"; "$@" init', 1, r"turnwheel: The current folder has been removed.*\n"),
+    ],
+)
+def test_odd_surroundings_give_no_traceback(work, script, status, message):
+    command = ["sh", "-c", script, "sh", sys.executable, "-m", "turnwheel"]
+    done = subprocess.run(command, cwd=work, capture_output=True, text=True, check=False)
+    assert (done.returncode, bool(re.fullmatch(message, done.stderr))) == (status, True), done.stderr
 
 
 def test_without_a_terminal_nothing_is_asked(cli, provider, work):

@@ -49,6 +49,7 @@ def test_diff_rewind_and_export(chat, provider, work):
     (work / "out.md").write_text("mine")
     term.press("/export out.md", ENTER).expect("Overwrite out.md?").say("")
     assert (work / "out.md").read_text() == "mine"
+    term.press("/rewind 2", ENTER).expect("Rewound 0 files").press(control("c")).say("/compact", "will be compacted")
 
 
 def test_sessions_and_models(chat, provider):

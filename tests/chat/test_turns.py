@@ -29,7 +29,7 @@ def test_a_task_is_shown_as_it_happens(chat, provider, work):
     (work / "release").touch()
     term.expect("✗ Run echo", "exit 3", "All done.", "1 file changed", IDLE)
     assert re.search(r"openai-chat:test-model · full · \d+% of context · \$0\.\d+ · \d+s$", term.text)
-    assert [term.text.count(each) for each in ("Then mend", "42nd", "Esc cancels")] == [1, 1, 0]
+    assert [term.text.count(each) for each in ("Then mend", "42nd", "Esc cancels", "Resume")] == [1, 1, 0, 0]
     term.press(control("o")).expect("All done.", "latest exec_command", "42nd")
     term.press(control("d")).wait().expect("Go on with: turnwheel -r ")
     assert b"\x1b[?1049h" not in term.raw  # never the alternate screen
@@ -93,8 +93,9 @@ def test_typing(chat, provider, work, monkeypatch):
 def test_outside_text_stays_text_in_a_narrow_window_without_colour(chat, provider):
     words = "日本語のテキスト" * 6
     hostile = "\x1b]0;title\x07\x1b[2J\x1b[31m[bold red]x[/] <b>y</b> &#x202e;"
-    provider.script([hostile, shell(r"printf 'a\033[2Jb\n'")], f"{words}\n\n```python\nimport os\n```", words)
-    term = chat(columns=30, NO_COLOR="1").say("Go", "[bold red]x[/] <b>y</b>", "│ ab", "import os")
+    calls = [shell(r"printf 'a\033[2Jb\n'"), call("write_file", path="x\nhead", content="body\n")]
+    provider.script([hostile, *calls], f"{words}\n\n```python\nimport os\n```", words)
+    term = chat(columns=30, NO_COLOR="1").say("Go", "[bold red]x[/] <b>y</b>", "│ ab", "· +1\n  1 + body", "import os")
     assert words in term.text.replace("\n", "")
     assert not re.search(rb"\x1b\]|\x1b\[2J|\x1b\[(\d+;)*[349]\d[;m]|\xe2\x80\xae", term.raw)
     term.resize(110, 40)
@@ -115,7 +116,15 @@ def test_scripts_and_children_are_nested(chat, provider, work):
     provider.script(then=step)
     tools = 'tools=["read_file", "exec_command", "delegate"]'
     term = chat("--set", "code.mode=tool", "--set", tools, "--ask", "exec_command").press("Go", ENTER)
-    term.expect("▸ Script", "  ✓ Read a.txt", "✓ Script", "20 calls", "│ all read", "Survey it · asks", "1. Yes, once")
+    term.expect(
+        "▸ Script",
+        "  ✓ Read a.txt · 1 line\n",
+        "✓ Script",
+        "20 calls",
+        "│ all read",
+        "Survey it · asks",
+        "1. Yes, once",
+    )
     assert term.text.count("Read a.txt") < 10
     term.press("1").expect("Survey it · 1 call", "· Run touch started", "Esc cancels")
     (work / "release").touch()

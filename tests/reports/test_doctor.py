@@ -72,7 +72,7 @@ async def test_a_childs_faults_are_its_parents_too():
     assert (found.code, found.session_id != "s", "It is locked." in found.message) == ("no_answer", True, True)
 
 
-def test_a_crash_and_a_lost_result_from_the_command_line(cli, provider, work):
+def test_a_crash_and_a_lost_result_from_the_command_line(cli, reader, provider, work):
     provider.script("Hello.", shell(HOLD), "Done.")
     cli.run("Hello.")
     clean = cli("doctor", "s")
@@ -81,14 +81,14 @@ def test_a_crash_and_a_lost_result_from_the_command_line(cli, provider, work):
     cli.until_held()
     os.kill(process.child.pid, signal.SIGKILL)
     process.wait(None)
-    assert cli("doctor", "s", status=1).stdout.startswith("interrupted (turn 2)\n")
+    assert reader("doctor", "s", status=1).stdout.startswith("interrupted (turn 2)\n")
     cli.resume()
-    assert [each["code"] for each in json.loads(cli("doctor", "s", "--json", status=1).stdout)] == [
+    assert [each["code"] for each in json.loads(reader("doctor", "s", "--json", status=1).stdout)] == [
         "call_without_result"
     ]
-    lines = [line for line in cli("export", "s").stdout.splitlines(True) if '"tool_finished"' not in line]
+    lines = [line for line in reader("export", "s").stdout.splitlines(True) if '"tool_finished"' not in line]
     (work / "holed.jsonl").write_text("".join(lines))
-    assert "The log has no result" in cli("doctor", cli("import", "holed.jsonl").stdout.strip(), status=1).stdout
+    assert "The log has no result" in reader("doctor", reader("import", "holed.jsonl").stdout.strip(), status=1).stdout
 
 
 def test_the_setup_is_checked_with_its_keys_and_servers_and_only_once_trusted(cli, work, tmp_path, monkeypatch):

@@ -317,20 +317,20 @@ async def test_misuse_is_told_apart_from_a_difference(make, tmp_path):
                 await replay(agent, **arguments)
 
 
-def test_the_command_replays_a_crashed_run_with_the_flags_that_it_had(cli, provider, work):
+def test_the_command_replays_a_crashed_run_with_the_flags_that_it_had(cli, reader, provider, work):
     provider.script([shell(HOLD), shell("echo ran >> effects")], "Done.")
     process = cli.start("Go.", "--allow", "web_fetch(example.com)", "--max-steps", "9")
     cli.until_held()
     os.kill(process.child.pid, signal.SIGKILL)
     process.wait(None)
-    assert cli("replay", "s").stdout == "Nothing differs in 1 step.\n"
+    assert reader("replay", "s").stdout == "Nothing differs in 1 step.\n"
     cli.resume()
-    assert json.loads(cli("replay", "s", "--json").stdout) == {"steps": 2, "difference": None}
+    assert json.loads(reader("replay", "s", "--json").stdout) == {"steps": 2, "difference": None}
     (work / "turnwheel.toml").write_text('instructions = "Be \\u001b[31mbold."')
-    assert "\n+  Be bold.\n" in cli("replay", "s", status=1).stdout
+    assert "\n+  Be bold.\n" in reader("replay", "s", status=1).stdout
     (work / "turnwheel.toml").unlink()
-    (work / "run.jsonl").write_text(cli("export", "s").stdout)
-    cli("replay", "run.jsonl", "--mode", "full", "--allow", "web_fetch(example.com)", "--max-steps", "9")
+    (work / "run.jsonl").write_text(reader("export", "s").stdout)
+    reader("replay", "run.jsonl", "--mode", "full", "--allow", "web_fetch(example.com)", "--max-steps", "9")
     assert (work / "effects").read_text() == "ran\n"
 
 

@@ -10,12 +10,24 @@ _ANSWERS = {"--help": HELP, "-h": HELP, "--version": VERSION}
 
 def main() -> None:
     try:
+        _open_closed_streams()
         if answer := _ANSWERS.get(" ".join(sys.argv[1:])):
             print(answer, flush=True)
             return
         from turnwheel.cli.group import run
 
         sys.exit(run(sys.argv[1:]))
-    except BrokenPipeError:
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except OSError as error:
+        if "--debug" in sys.argv and not isinstance(error, BrokenPipeError):
+            raise
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python complains again as it exits
-        sys.exit(141)
+        sys.exit(141 if isinstance(error, BrokenPipeError) else f"turnwheel: {error}")
+
+
+def _open_closed_streams() -> None:
+    """A daemon may be started with none. Opened in this order, each gets its usual descriptor."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115 - it stays open

@@ -1,5 +1,6 @@
 """The commands as one group: which is meant when none is named, and how a failure ends the process."""
 
+import os
 from typing import Any
 
 import click
@@ -53,9 +54,18 @@ def run(arguments: list[str]) -> int:
             raise
         from turnwheel.cli.terminal import say
 
-        is_foreseen = isinstance(error, TurnwheelError | OSError)
-        say(f"turnwheel: {error if is_foreseen else f'{describe(error)}. This is a bug; --debug shows where.'}")
+        say(f"turnwheel: {_explained(error)}")
         return 2 if isinstance(error, TurnwheelError) and not isinstance(error, StoreError) else 1
+
+
+def _explained(error: Exception) -> str:
+    if isinstance(error, FileNotFoundError):
+        try:
+            os.getcwd()
+        except FileNotFoundError:
+            return "The current folder has been removed. Change to one that exists."
+    is_foreseen = isinstance(error, TurnwheelError | OSError)
+    return str(error) if is_foreseen else f"{describe(error)}. This is a bug; --debug shows where."
 
 
 def _options_in(arguments: list[str]) -> list[str]:

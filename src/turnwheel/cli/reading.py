@@ -31,7 +31,7 @@ async def list_sessions(terms: Sequence[str], *, children: bool, here: bool, lim
     found: list[tuple[SessionInfo, str]] = []
     async with opened_store() as store:
         infos = await store.sessions()
-        ids, folder = {info.id for info in infos}, str(Path.cwd().resolve())
+        ids, folder = {info.id for info in infos}, here and str(Path.cwd().resolve())
         for info in infos:
             hidden = (info.is_child and info.parent in ids and not children) or (here and info.workspace != folder)
             if not hidden and len(found) != limit:

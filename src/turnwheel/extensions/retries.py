@@ -59,7 +59,7 @@ def _delay(turn: TurnContext, request: Request, error: ModelError, retries: int)
 
 def _advise(request: Request, error: ModelError) -> None:
     """Only a step's last failure ends the turn, so only then is there something for the user to do."""
-    if error.retryable and request.purpose == "step" and "resume" not in str(error)[-40:].lower():
+    if error.retryable and request.purpose == "step":
         error.add("Wait, then resume." if error.code == "rate_limit" else "Resume to try again.")
 
 

@@ -146,13 +146,19 @@ class _Builder:
     def add(self, entry: e.Entry) -> None:
         if isinstance(entry, e.TurnStarted) or (entry.turn_id and not (self._turn and self._turn.id == entry.turn_id)):
             self._start(entry)
-        elif self._turn and not self._turn.result:
+        elif self._turn and not self._turn.result and not self._follows_crash(entry):
             self._turn.seconds += max(0.0, entry.at - self._last_at)
         self._last_at = entry.at
         if take := getattr(self, f"_on_{entry.type}", None):
             take(entry)
         if note := note_for(entry):
             self._place(note)
+
+    def _follows_crash(self, entry: e.Entry) -> bool:
+        """A crashed turn may be closed days later, which is not time that it took."""
+        if isinstance(entry, e.ToolFinished):
+            return entry.is_error and entry.output.startswith("[outcome unknown]")
+        return isinstance(entry, e.Result) and bool(self._attempts)
 
     def _start(self, entry: e.Entry) -> None:
         self._awaits_reply = False

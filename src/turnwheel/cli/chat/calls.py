@@ -82,7 +82,7 @@ class Call:
 
     def _outcome(self, result: e.ToolFinished) -> tuple[str, str, list[str], RenderableType | None]:
         text, shell = output_of(result), _shell_result(result)
-        if result.is_error and (not_run := _NOT_RUN.fullmatch(text)):
+        if result.is_error and not result.fence and (not_run := _NOT_RUN.fullmatch(text)):
             why = _why(not_run[2], "yellow") if not_run[1] != "interrupted" else _tail(self.output, _OUTPUT_ROWS)
             return "✗", "yellow", [not_run[1]], why
         if result.is_error:

@@ -84,11 +84,10 @@ async def _confirm_ending_commands(chat: Chat) -> None:
 
 
 async def compact(chat: Chat, _: str) -> None:
-    compacted, state = await chat.conversation.existing().compact(), chat.conversation.state
+    await chat.conversation.existing().compact()
     await chat.conversation.shown_up_to()
-    if not compacted:
-        is_put_off = state.activity != "idle" or not state.turn
-        chat.print(note("Compaction comes before the next request." if is_put_off else "Nothing needs compacting."))
+    if chat.conversation.state.activity != "idle" or not chat.conversation.state.turn:  # as after a rewind
+        chat.print(note("The history will be compacted before the next request."))
 
 
 async def retry(chat: Chat, _: str) -> None:

@@ -250,10 +250,10 @@ class Chat:
             yield line((f"  {'steer' if mail.when == 'steer' else 'queued'}: ", "dim"), split_attached(mail.text)[0])
 
     def placeholder(self) -> str:
-        if time.monotonic() - self._quit_offered_at < _QUIT_SECONDS:
-            return "Ctrl-C again quits"
         if self.conversation.working:
             return "Enter steers · Tab queues the next turn"
+        if time.monotonic() - self._quit_offered_at < _QUIT_SECONDS:
+            return "Ctrl-C again quits"
         return "Ask anything · / commands · @ files · ! shell" if self.conversation.is_open else ""
 
     def status(self) -> RenderableType:

@@ -43,11 +43,17 @@ class Thread {
       if (event.seq <= this.seq) return; // a stream that reconnects may repeat itself
       this.seq = event.seq;
       const running = this.turn && !this.outcome && event.type !== "turn_started";
-      if (running) this.totals.seconds += event.at - this.lastAt;
+      if (running && !this.followsCrash(event)) this.totals.seconds += event.at - this.lastAt;
       this.lastAt = event.at;
     }
     if (Object.hasOwn(NOTES, event.type)) this.note(...NOTES[event.type](event));
     this[`on_${event.type}`]?.(event);
+  }
+
+  /** A crashed turn may be closed days later, which is not time that it took. */
+  followsCrash({ type, is_error, output }) {
+    if (type === "tool_finished") return is_error && output.startsWith("[outcome unknown]");
+    return type === "result" && this.attempts.size > 0;
   }
 
   /** A row is what the filter shows or hides. `words` is what it searches, which need not be in the page yet. */
@@ -142,6 +148,7 @@ class Thread {
     if (cost != null) totals.cost += cost;
     if (this.step) this.step.cost += cost ?? 0;
     const attempt = this.attempts.get(started_seq);
+    this.attempts.delete(started_seq);
     if (!attempt || attempt.purpose === "child") return;
     const facts = joined(`request ${attempt.request}`, error ?? usageFacts(usage, cost), duration(at - attempt.at));
     if (!attempt.step) return this.note("info", joined(`Model call for ${attempt.purpose}`, facts));
