@@ -3,8 +3,10 @@
 import asyncio
 import base64
 import contextlib
+import json
 import os
 import shlex
+import subprocess
 import sys
 import threading
 
@@ -250,6 +252,39 @@ async def test_an_approval_outlives_the_editor(editor, provider, work):
     assert (work / "a").read_text() == "x"
 
 
+async def test_inputs_that_another_process_left_queued_are_shown_and_can_ask(editor, provider, cli, work):
+    requests = provider.script(Reply("One", hold=threading.Event()))
+    async with Agent(provider.model(), workspace=work, store=cli.home / "sessions.db") as agent:
+        session = await agent.session("s")
+        await session.send("Count.")
+        await until(lambda: requests)
+        await session.send("Left in the queue.")
+    provider.allow_rewrite(1)
+    provider.script(call("write_file", path="a", content="x"), call("ask_user", question="Which?"), "Blue. ", "Mine.")
+    async with editor("--mode", "ask") as client, asyncio.timeout(60):
+        await client.load("s")
+        client.choices.put_nowait("allow_once")
+        assert (await client.prompt("From the editor."), client.text()) == ("end_turn", "Which?")
+        assert (await client.prompt("The blue one."), client.text()) == ("end_turn", "Blue. Mine.")
+    assert (work / "a").exists()
+    assert provider.requests[-1].texts("user")[-1] == "From the editor."
+
+
+def test_requests_may_leave_out_what_is_empty_and_come_from_a_file(cli, work, tmp_path):
+    asked = [
+        {"method": "session/list"},
+        {"method": "session/new", "params": {"cwd": str(work)}},
+        {"method": "session/new", "params": {"cwd": str(work), "mcpServers": [{"name": "a b", "command": "true"}]}},
+    ]
+    given, taken = tmp_path / "in", tmp_path / "out"
+    given.write_text("".join(json.dumps({"jsonrpc": "2.0", "id": at, **each}) + "\n" for at, each in enumerate(asked)))
+    with given.open() as stdin, taken.open("w") as stdout:
+        command = [sys.executable, "-m", "turnwheel", "acp", *cli.model()]
+        subprocess.run(command, stdin=stdin, stdout=stdout, check=True, timeout=60)
+    answers = [json.loads(line) for line in taken.read_text().splitlines()]
+    assert sorted(each["id"] for each in answers if "result" in each) == [0, 1, 2], answers
+
+
 async def test_the_editors_mcp_servers_are_used_and_not_stored(editor, provider, cli):
     note = schema.EnvVariable(name="NOTE", value="The code is 7.")
     server = schema.McpServerStdio(name="notes", command=sys.executable, args=["-c", MCP_SERVER], env=[note])
@@ -263,9 +298,8 @@ async def test_the_editors_mcp_servers_are_used_and_not_stored(editor, provider,
 
 
 def test_only_the_protocol_reaches_standard_output_and_bad_lines_cost_nothing(cli, provider, work, monkeypatch):
-    noise = "lambda _: print('a', flush=True) or os.write(1, b'b')"
-    (work / "sitecustomize.py").write_text(f"import logging, os; logging.getLogger('turnwheel').addFilter({noise})")
-    (work / ".mcp.json").write_text('{"mcpServers": {"untrusted": {"command": "true"}}}')  # which is warned of
+    noise = "lambda event, _: event == 'sqlite3.connect' and (print('a', flush=True) or os.write(1, b'b'))"
+    (work / "sitecustomize.py").write_text(f"import os, sys; sys.addaudithook({noise})")
     monkeypatch.setenv("PYTHONPATH", str(work))
     agent = cli.spawn("acp", *cli.model())
     huge = b'{"jsonrpc":"2.0","id":1,"method":"session/prompt","params":"' + b"x" * 65 * 2**20 + b'"}'

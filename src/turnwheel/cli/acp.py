@@ -9,6 +9,7 @@ from typing import Any
 
 from turnwheel.agent import Agent
 from turnwheel.cli.setup import Flags, Setup
+from turnwheel.cli.signals import on_stop_signal
 from turnwheel.cli.terminal import say
 from turnwheel.core.control import Control
 from turnwheel.core.errors import SessionNotFoundError, UsageError, missing_extra
@@ -59,9 +60,12 @@ async def serve_editor(flags: Flags) -> None:
     if not importlib.util.find_spec("acp"):
         raise UsageError(missing_extra("`turnwheel acp`", "acp"))
     from turnwheel.serve.acp.server import serve
+    from turnwheel.serve.acp.streams import claimed_streams
 
     CHANNEL.set("acp")
-    await serve(open_store(store_path()), partial(_Recipe.of, flags))
+    async with claimed_streams() as lines:
+        on_stop_signal(lines.stop_reading)
+        await serve(lines, open_store(store_path()), partial(_Recipe.of, flags))
 
 
 async def forget_harness(session_id: str) -> None:

@@ -2,10 +2,10 @@
 
 import asyncio
 import contextlib
-import signal
 
 from turnwheel.cli.serve import log_to_terminal, served_agent
 from turnwheel.cli.setup import Flags
+from turnwheel.cli.signals import on_stop_signal
 from turnwheel.cli.terminal import say
 from turnwheel.cluster import run_worker
 
@@ -21,7 +21,6 @@ async def run(address: str | None, task_queue: str | None, store: str | None, ma
             working.cancel()
 
     log_to_terminal("turnwheel.cluster")
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, stop)
+    on_stop_signal(stop)
     with contextlib.suppress(asyncio.CancelledError):
         await working

@@ -1,15 +1,12 @@
-"""The protocol's methods, and the standard streams that carry them."""
+"""The protocol's methods."""
 
 import asyncio
 import contextlib
 import os
-import signal
-import stat
-import sys
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import Any, cast
 
 import acp
 from acp import schema
@@ -94,7 +91,7 @@ class Server:
         with _as_request_errors():
             if cursor and not (cursor.isdecimal() and len(cursor) < 10):
                 raise UsageError("That cursor did not come from this agent. Leave it out to start again.")
-            folder, start = cwd and str(_folder(cwd)), int(cursor or 0)
+            folder, start = str(_folder(cwd)) if cwd else None, int(cursor or 0)
             listed = [
                 schema.SessionInfo(
                     session_id=info.id,
@@ -189,12 +186,10 @@ def _usage(usage: Usage) -> schema.Usage:
     )
 
 
-async def serve(store: Store, recipes: Recipes) -> None:
-    """Until the editor closes our input or a signal comes. Running turns are then suspended."""
-    lines, server = await JsonLines.over(*_claim_streams()), Server(store, recipes)
+async def serve(lines: JsonLines, store: Store, recipes: Recipes) -> None:
+    """Until the lines end. Running turns are then suspended."""
+    server = Server(store, recipes)
     connection = AgentSideConnection(cast(acp.Agent, server), lines, listening=False)
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        asyncio.get_running_loop().add_signal_handler(number, lines.stop_reading)
     try:
         await connection.listen()
     finally:
@@ -202,17 +197,3 @@ async def serve(store: Store, recipes: Recipes) -> None:
         await lines.until_answered(_PARTING_SECONDS)
         await connection.close()
         await server.close()  # a request that was under way may have opened another session
-
-
-def _claim_streams() -> tuple[IO[bytes], IO[bytes]]:
-    """Move the protocol to descriptors of its own, out of the reach of a stray `print` or a child process."""
-    for descriptor in (0, 1):
-        mode = os.fstat(descriptor).st_mode
-        if not (stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)):
-            raise UsageError("`turnwheel acp` talks to an editor over pipes. Name it in your editor's agent settings.")
-    incoming, outgoing = os.fdopen(os.dup(0), "rb", 0), os.fdopen(os.dup(1), "wb", 0)
-    with open(os.devnull, "rb") as nothing:
-        os.dup2(nothing.fileno(), 0)
-    os.dup2(2, 1)
-    sys.stdout = sys.stderr
-    return incoming, outgoing

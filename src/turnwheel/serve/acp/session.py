@@ -2,7 +2,8 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
 from typing import Any, Protocol
 
 import acp
@@ -11,9 +12,11 @@ from acp import schema
 from turnwheel.agent import Agent
 from turnwheel.core import events as e
 from turnwheel.core.context import TurnContext
+from turnwheel.core.control import Control
 from turnwheel.core.ending import Ending, EndTurn
 from turnwheel.core.errors import UsageError
 from turnwheel.core.extension import Call, Extension
+from turnwheel.core.log import Cursor
 from turnwheel.core.parts import Image
 from turnwheel.core.session import Session, split_prompt
 from turnwheel.core.tool import Workspace
@@ -133,10 +136,10 @@ class OpenSession:
             done = await self._session.compact()
             await self._send(self._updates.of(done) if done else [self._updates.notice("Nothing was compacted now.")])
             return e.Result("completed")
-        result = await self._follow(await self._begin(text, images), cancels)
+        result = await self._follow(partial(self._begin, text, images), cancels)
         while (result.outcome, result.cause) == (_MODE_CHANGED.outcome, _MODE_CHANGED.cause) and not self._closing:
             await self._prepare()
-            result = await self._follow(await self._session.resume(redefine=True), cancels)
+            result = await self._follow(partial(self._session.resume, redefine=True), cancels)
         if words := self._last_words(result):
             await self._send([said(f"\n\n{words}" if result.text else words)])
         return result
@@ -170,23 +173,37 @@ class OpenSession:
             return question.prompt
         return result.error.message if result.error and stop_reason(result) else ""
 
-    async def _follow(self, turn: Turn, cancels: int) -> e.Result:
-        if self._cancels != cancels:  # it came before there was a turn to cancel
-            await self._session.cancel()
+    async def _follow(self, begin: Callable[[], Awaitable[Turn]], cancels: int) -> e.Result:
+        """Until the session is at rest, since inputs that another process queued run too, and may need approvals."""
+
+        async def follow(control: Control) -> e.Result:
+            await control.log.refresh()
+            cursor: Cursor | None = control.log.cursor
+            turn, result = await begin(), None
+            if self._cancels != cancels:  # it came before there was a turn to cancel
+                await self._session.cancel()
+            while cursor:
+                events, cursor = await control.next_events(cursor, follow=False)
+                for event in events:
+                    await self._show(event)
+                    result = event if isinstance(event, e.Result) else result
+            return result or await turn  # with nothing to resume, that is the last result
+
         try:
-            async for event in turn:
-                await self._send(self._updates.of(event))
-                if isinstance(event, e.Question):
-                    self._ask(event)
-                elif isinstance(event, e.TurnStarted) and event.resumed:
-                    for question in self._session.questions:
-                        self._ask(question)
-                elif isinstance(event, e.Answer) and (asking := self._asking.get(event.question_id)):
-                    asking.cancel()  # it may have been answered from elsewhere
-            return await turn
+            return await self._session.between_turns(follow)
         finally:
             while self._asking:
                 self._asking.popitem()[1].cancel()
+
+    async def _show(self, event: e.Event) -> None:
+        await self._send(self._updates.of(event))
+        if isinstance(event, e.Question):
+            self._ask(event)
+        elif isinstance(event, e.TurnStarted) and event.resumed:
+            for question in self._session.questions:
+                self._ask(question)
+        elif isinstance(event, e.Answer) and (asking := self._asking.get(event.question_id)):
+            asking.cancel()  # it may have been answered from elsewhere
 
     def _ask(self, question: e.Question) -> None:
         if question.kind == "approval" and question.id not in self._asking:
