@@ -1,21 +1,17 @@
 """Finding a model's credentials. They are read again for each request, so that they can rotate."""
 
-import contextlib
 import os
-import re
 from collections.abc import Iterator
 from pathlib import Path
-from urllib.parse import parse_qsl, urlsplit
 
-from turnwheel.core.errors import describe
+from turnwheel.core.errors import UsageError, describe
 from turnwheel.core.files import decode_text
 from turnwheel.core.model import ModelError
 from turnwheel.core.threads import call_user_function, is_async_callable
 from turnwheel.models.config import Model
+from turnwheel.models.placeholders import expanded, is_secret_name, secrets_in, values_in
 from turnwheel.models.presets import Preset
 
-_VARIABLE = re.compile(r"\$\{(\w+)\}")
-_SECRET_NAME = re.compile(r"auth|key|token|secret|cookie|pass|sig|credential", re.IGNORECASE)
 _replacements: dict[str, str] = {}
 
 
@@ -23,10 +19,6 @@ def replace_key(old: str, new: str) -> None:
     """From now on this process sends `new` for `old`. A source that is changed to a third key is believed again."""
     for stored in [stored for stored, sent in _replacements.items() if sent == old] or [old]:
         _replacements[stored] = new
-
-
-def is_secret_name(name: str) -> bool:
-    return bool(_SECRET_NAME.search(name))
 
 
 def _missing(message: str) -> ModelError:
@@ -88,23 +80,17 @@ class Credentials:
             yield self.stored_key()
         except ModelError:
             yield None
-        if not (self._model.headers or "?" in (self._model.base_url or "")):
-            return
-        with contextlib.suppress(ModelError):
-            yield from (value.split()[-1] for name, value in self.headers().items() if value and is_secret_name(name))
-        for template in self._model.headers.values():
-            yield from map(os.environ.get, _VARIABLE.findall(template))
-        if self._model.base_url and "?" in self._model.base_url:
-            yield from (
-                value for name, value in parse_qsl(urlsplit(self._model.base_url).query) if is_secret_name(name)
-            )
+        headers, url = self._model.headers, self._model.base_url or ""
+        if headers or "?" in url:
+            yield from secrets_in(url, headers.items())
+            yield from values_in(" ".join(headers.values()))  # a gateway's key may have any name
 
 
 def _expand(header: str, value: str) -> str:
     try:
-        value = _VARIABLE.sub(lambda match: os.environ[match[1]], value).strip()
-    except KeyError as error:
-        raise _missing(f"The header {header} needs the variable {error.args[0]}. Set it.") from error
+        value = expanded(value).strip()
+    except UsageError as error:
+        raise _missing(f"The header {header} is incomplete: {error}. Set that.") from error
     if not value.isprintable():
         raise _missing(f"The value of the header {header} holds a line break or a control character. Remove it.")
     return value

@@ -1,13 +1,18 @@
-"""`${NAME}` and `${NAME:-default}`, which stand for environment variables in the settings of a server."""
+"""`${NAME}` and `${NAME:-default}`, which stand for environment variables in headers, addresses and `env`."""
 
 import os
 import re
 from collections.abc import Iterable, Iterator
+from urllib.parse import unquote_plus
 
 from turnwheel.core.errors import UsageError
-from turnwheel.models.keys import is_secret_name
 
 _VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
+_SECRET_NAME = re.compile(r"auth|key|token|secret|cookie|pass|sig|credential", re.IGNORECASE)
+
+
+def is_secret_name(name: str) -> bool:
+    return bool(_SECRET_NAME.search(name))
 
 
 def expanded(text: str) -> str:
@@ -24,15 +29,19 @@ def filled(text: str) -> str:
     return _VARIABLE.sub(lambda match: _value(match) or "", text)
 
 
-def secrets_in(url: str, named: Iterable[tuple[str, str]], others: Iterable[str] = ()) -> Iterator[str | None]:
+def secrets_in(url: str, named: Iterable[tuple[str, str]], others: Iterable[str] = ()) -> Iterator[str]:
     """The values that look like keys by the name of their header, parameter or variable."""
-    texts = [url, *others]
-    for name, value in (*named, *re.findall(r"[?&]([^=&]+)=([^&#]+)", url)):
-        texts.append(value)
+    parameters = re.findall(r"[?&]([^=&]+)=([^&#]+)", url)
+    pairs = [*named, *parameters, *((name, unquote_plus(value)) for name, value in parameters)]
+    for name, value in pairs:
         if is_secret_name(name):
-            yield filled(value).rpartition(" ")[2]
-    for text in texts:
-        yield from (_value(match) for match in _VARIABLE.finditer(text) if is_secret_name(match[1]))
+            yield from filled(value).split()[-1:]  # less a scheme such as Bearer
+    for text in (url, *others, *(value for _, value in pairs)):
+        yield from (filled(match[0]).strip() for match in _VARIABLE.finditer(text) if is_secret_name(match[1]))
+
+
+def values_in(text: str) -> Iterator[str]:
+    return (filled(match[0]).strip() for match in _VARIABLE.finditer(text))
 
 
 def _value(match: re.Match[str]) -> str | None:
