@@ -83,7 +83,8 @@ async def test_a_prompt_queued_behind_a_parked_turn_is_told_so_and_runs_after_it
         session = await agent.session()
         await session.send("Pay.")
         queued = await session.send("Then this.")
-        held = await queued
+        *_, held = await collect(queued)
+        assert await queued == held  # and does not wait for the answer that this caller is to give
         assert (held.outcome, held.cause, held.turn_id, held.text) == ("waiting", "queued", queued.id, "")
         await session.answer(held.questions[0].id, allow=True)
         await session.resume()

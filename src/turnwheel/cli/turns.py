@@ -160,9 +160,7 @@ async def _attend(session: Session, flags: Flags, begin: Callable[[], Awaitable[
         while turn:
             async for event in turn:
                 printer.put(event)
-            # Not `await turn`: for a prompt that is queued behind a parked turn, that would wait for the answer.
-            assert isinstance(event, Result)
-            result = event
+            result = await turn
             printed.add(result.turn_id)
             turn = await turn.following() or await controls.late_turn(printed)
         obeying.cancel()
@@ -226,7 +224,7 @@ class _Controls:
     def read_input(self) -> None:
         # Not sys.stdin, whose lock a daemon thread must not hold as the interpreter exits.
         with open(0, "rb", closefd=False) as lines:
-            for line in filter(bytes.strip, lines):
+            for line in filter(bytes.strip, iter(partial(lines.readline, 4 * MAX_PROMPT_CHARS), b"")):
                 try:
                     self.post(self._order(json.loads(line)))
                 except (ValueError, RecursionError):

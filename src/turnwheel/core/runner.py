@@ -66,6 +66,8 @@ class Runner(Control):
                 joins = mail.when == "steer" and log.state.activity != "idle"
                 if self.turn:
                     self.turn.mail_arrived()
+                elif earlier and mail.when == "next" and log.state.turn and log.state.activity != "idle":
+                    await self._rejoin(log.state.turn.id)  # a repeat must not supersede the turn that is ahead of it
                 elif log.owned or await log.acquire():  # the owner may have left just as the steer was posted
                     await self._start(resume=mail.when == "steer" and log.state.activity != "idle")
                 return self._before_pause(cursor), log.state.turn.id if joins and log.state.turn else mail.turn_id

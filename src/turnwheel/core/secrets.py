@@ -10,7 +10,7 @@ from turnwheel.core.text import valid_text
 
 REDACTED = "[redacted-key]"
 _TELLING_CHARS = 8
-_OURS = {"TURNWHEEL_STORE"}  # it opens every session, with or without a password in it
+_OURS = {"TURNWHEEL_STORE", "TURNWHEEL_TOKEN", "TURNWHEEL_TOKENS"}  # each opens other sessions, whatever it looks like
 _PLACEHOLDERS = {"sk-no-key-required", "no-key-required", "your-api-key", "YOUR_API_KEY"}
 
 S = TypeVar("S", bound=msgspec.Struct)

@@ -35,6 +35,7 @@ class Turn:
         self._load_output = load_output
         self._sent = sent
         self._result: Result | None = None
+        self._queued: Result | None = None
         self._end = self._cursor
 
     async def abandon(self, cause: str = "caller") -> None:
@@ -46,12 +47,19 @@ class Turn:
         return self.result().__await__()
 
     async def result(self) -> Result:
-        last: Event | None = self._result
+        last: Event | None = self._result or await self._still_queued()
         if last is None:
             async for last in self:  # noqa: B007
                 pass
+        self._queued = None
         assert isinstance(last, Result)
         return last
+
+    async def _still_queued(self) -> Result | None:
+        """Iterating and then awaiting must give one result, and not wait for an answer that the caller is to give."""
+        if self._queued:
+            await on_loop(self._loop, self._runner.log.refresh())
+        return self._queued if self._runner.log.state.activity in ("waiting", "suspended") else None
 
     async def __aiter__(self) -> AsyncIterator[Event]:
         steers = self._sent is not None and self._sent.when == "steer"
@@ -106,7 +114,8 @@ class Turn:
         # The input is still queued, behind a turn that has paused. Awaiting again waits for what comes after that.
         self._cursor = after
         where: dict[str, Any] = {"session_id": self.session_id, "turn_id": self.id}
-        return Result(result.outcome, error=result.error, questions=result.questions, cause="queued", **where)
+        self._queued = Result(result.outcome, error=result.error, questions=result.questions, cause="queued", **where)
+        return self._queued
 
     def _typed(self, result: Result) -> Result:
         if self._load_output is None or result.output is None:

@@ -7,7 +7,7 @@ from urllib.parse import parse_qsl, urlsplit
 from turnwheel.core.errors import UsageError
 from turnwheel.core.secrets import REDACTED
 from turnwheel.manifest.schema import Table
-from turnwheel.models.keys import is_secret_name
+from turnwheel.models.placeholders import is_secret_name
 
 _SERVERS = ("mcp", "members")
 

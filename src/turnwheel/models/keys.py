@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from turnwheel.core.errors import UsageError, describe
-from turnwheel.core.files import decode_text
+from turnwheel.core.files import read_settings_file
 from turnwheel.core.model import ModelError
 from turnwheel.core.threads import call_user_function, is_async_callable
 from turnwheel.models.config import Model
@@ -56,9 +56,9 @@ class Credentials:
             return None if callable(model.api_key) else self._checked(model.api_key)
         if model.api_key_file:
             try:
-                return self._checked(decode_text(Path(model.api_key_file).expanduser().read_bytes()))
-            except (OSError, ValueError) as error:
-                raise _missing(f"Cannot read the key file {model.api_key_file}: {error}.") from error
+                return self._checked(read_settings_file(Path(model.api_key_file).expanduser()))
+            except ValueError as error:
+                raise _missing(f"The key file cannot be used. {error}") from error
         for name in self._variables:
             if key := os.environ.get(name, "").strip():
                 return self._checked(key)

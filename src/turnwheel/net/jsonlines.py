@@ -63,7 +63,10 @@ class JsonLines:
             except asyncio.LimitOverrunError:
                 await self._refuse(await self._skip_line(), f"A message is at most {MAX_LINE_BYTES >> 20} MB.")
                 continue
-            except (asyncio.IncompleteReadError, ConnectionError):
+            except asyncio.IncompleteReadError as error:
+                if not (line := error.partial):  # the last line may have no line break
+                    return None
+            except ConnectionError:
                 return None
             with contextlib.suppress(ValueError, RecursionError):
                 if isinstance(message := json.loads(line), dict) and isinstance(message.get("error") or {}, dict):

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import BinaryIO
 
 import msgspec
 from msgspec import Struct
@@ -22,6 +23,7 @@ from turnwheel.core.text import new_id
 from turnwheel.reports.recording import Recording, load
 from turnwheel.stores.memory import MemoryStore
 
+MAX_EXPORT_BYTES = 2**30
 _MAX_SEQ = 2**31
 _CHILD_ID = re.compile(r"[a-z0-9]{1,64}")
 _ESCAPES = {code: f"\\u{code:04x}" for code in (*range(0x80, 0xA0), 0x2028, 0x2029)}
@@ -85,6 +87,15 @@ class _File:
     blobs: dict[str, bytes] = field(default_factory=dict)
 
 
+def read_export(file: BinaryIO) -> bytes:
+    data = bytearray()
+    while piece := file.read(2**20):
+        data += piece
+        if len(data) > MAX_EXPORT_BYTES:
+            raise UsageError(f"{file.name} is over {MAX_EXPORT_BYTES >> 20:,} MB. Check that it is the right file.")
+    return bytes(data)
+
+
 async def import_session(store: Store, data: bytes, name: str) -> Imported:
     """Store what can be read. Each session keeps its id if that is free, and brings no settings with it."""
     file = _read(data, name, report := Imported())
@@ -105,7 +116,8 @@ async def import_session(store: Store, data: bytes, name: str) -> Imported:
 async def load_file(path: Path) -> tuple[Recording, list[str]]:
     """An export, with what was wrong in it. Nothing is stored."""
     try:
-        data = path.read_bytes()
+        with path.open("rb") as file:
+            data = read_export(file)
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
     report = await import_session(store := MemoryStore(), data, str(path))

@@ -11,6 +11,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
+import msgspec
+
 from turnwheel.core.errors import StoreError
 from turnwheel.core.events import FORMAT_VERSION
 from turnwheel.stores import locks, notes
@@ -67,7 +69,7 @@ class Database:
                 with self._lock:
                     connection = self._connection = self._connection or self._connect()
                     return _in_transaction(connection, work) if write else work(connection)
-            except (sqlite3.Error, OSError) as error:
+            except (sqlite3.Error, OSError, msgspec.DecodeError) as error:
                 busy = getattr(error, "sqlite_errorcode", 0) & 0xFF in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED)
                 if not busy or time.monotonic() > give_up:
                     raise self._explain(error) from error
@@ -142,10 +144,13 @@ class Database:
         fixes = {
             sqlite3.SQLITE_BUSY: "Another program has held it locked; close that program.",
             sqlite3.SQLITE_FULL: "Free some disk space.",
+            sqlite3.SQLITE_IOERR: "Check that there is disk space, and that it and its folder can be written.",
             sqlite3.SQLITE_NOTADB: "Name a Turnwheel store, or a new file.",
             sqlite3.SQLITE_CORRUPT: "Restore it from a backup, or salvage it with `sqlite3 FILE .recover`.",
         }
-        fix = fixes.get(getattr(error, "sqlite_errorcode", 0) & 0xFF, "Check that it and its folder can be written.")
+        is_damaged = isinstance(error, msgspec.DecodeError) or str(error).startswith("no such ")
+        code = sqlite3.SQLITE_CORRUPT if is_damaged else getattr(error, "sqlite_errorcode", 0) & 0xFF
+        fix = fixes.get(code, fixes[sqlite3.SQLITE_IOERR])
         return StoreError(f"Cannot use the store {self.path}: {error}. {fix}")
 
 

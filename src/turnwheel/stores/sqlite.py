@@ -175,8 +175,11 @@ class SqliteStore(Store):
         return bytes(row[0]) if row else None
 
     async def settings(self, session_id: str) -> dict[str, Any] | None:
-        (body,) = await self._db.run(lambda db: _row(db, "SELECT settings FROM sessions WHERE id = ?", session_id))
-        return msgspec.json.decode(body, type=dict[str, Any]) if body else None
+        def settings(db: Connection) -> dict[str, Any] | None:
+            (body,) = _row(db, "SELECT settings FROM sessions WHERE id = ?", session_id)
+            return msgspec.json.decode(body, type=dict[str, Any]) if body else None
+
+        return await self._db.run(settings)
 
     async def save_settings(self, session_id: str, settings: dict[str, Any]) -> None:
         query = "UPDATE sessions SET settings = ? WHERE number = ?"

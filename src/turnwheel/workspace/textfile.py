@@ -113,6 +113,7 @@ def unified_diff(before: str, after: str, name: str) -> str:
     def renumbered(line: str) -> str:
         return re.sub(r"(?<=[-+])\d+", lambda n: str(int(n[0]) + skip), line) if line.startswith("@@") else line
 
+    name = name.replace("\n", "\\n").replace("\r", "\\r")
     diff = "\n".join(map(renumbered, difflib.unified_diff(old, new, f"a/{name}", f"b/{name}", lineterm="")))
     return diff if len(diff) <= _MAX_DIFF_CHARS else diff[:_MAX_DIFF_CHARS].rpartition("\n")[0] + "\n[...]"
 

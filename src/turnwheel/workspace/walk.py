@@ -7,6 +7,7 @@ from collections.abc import Container, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from turnwheel.core.files import MAX_SETTINGS_BYTES
 from turnwheel.workspace.globs import glob_regex
 
 
@@ -63,7 +64,8 @@ def _rules_in(folder: str, inherited: list[_Rules], *, in_repository: bool) -> l
 
 def _read_rules(path: Path, base: str) -> list[_Rules]:
     try:
-        lines = path.read_text("utf-8-sig", "replace").splitlines() if path.is_file() else []
+        usable = path.is_file() and path.stat().st_size <= MAX_SETTINGS_BYTES
+        lines = path.read_text("utf-8-sig", "replace").splitlines() if usable else []
     except OSError:
         return []
     patterns, ignores = [], []

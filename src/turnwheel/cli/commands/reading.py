@@ -51,8 +51,9 @@ def export(session_id: str, kind: str) -> int:
 def import_(file: Any) -> int:
     """Add an exported session, and print its id. Damaged lines are reported and skipped."""
     from turnwheel.cli import reading
+    from turnwheel.reports.jsonl import read_export
 
-    return wait(reading.import_(file.read(), str(file.name)))
+    return wait(reading.import_(read_export(file), str(file.name)))
 
 
 @click.command()
