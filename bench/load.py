@@ -7,7 +7,8 @@ reply streams for 500 ms, and four that call `read_file` are followed by an answ
 
 First, every session streams one turn. The model holds its first replies until all have asked, so all run at once. Each
 client must get every delta once, and the same entries as the store has. Then turns are cancelled one at a time, while
-a steady number run. The exit status is 1 if a target is missed.
+a steady number run. That keeps much of a core busy, so use a quiet machine.
+The exit status is 1 if a target is missed.
 """
 
 import argparse
@@ -157,7 +158,8 @@ async def count_faults(port, seen):
 async def time_cancels(port, running, cancels):
     """Milliseconds from each request to its response, which comes once the `cancelled` result is stored."""
 
-    async def start():
+    async def start(delay=0):
+        await asyncio.sleep(delay)
         session, stream = await start_turn(port, "Never stop.")
         return session, stream, asyncio.create_task(stream.until_result())
 
@@ -170,10 +172,8 @@ async def time_cancels(port, running, cancels):
         stream.close()
         return took
 
-    turns, times, chance = [], [], random.Random(0)
-    for _ in range(running):
-        turns.append(await start())
-        await asyncio.sleep(LATENCY / running)  # so that their steps do not fall together
+    times, chance = [], random.Random(0)
+    turns = await asyncio.gather(*(start(chance.uniform(0, STEPS * LATENCY)) for _ in range(running)))
     with closing(await Connection.to(port)) as control:
         for _ in range(cancels):
             await asyncio.sleep(chance.uniform(0, 0.04))
@@ -242,9 +242,10 @@ async def measure(server, port, options):
     print(f"  {seconds:.1f} s; server CPU {cpu:.1f} s, {1000 * cpu / options.sessions / STEPS:.2f} ms a step")
     print(f"  peak memory {megabytes:.0f} MB (target: under {MAX_MEGABYTES})")
 
+    server.cpu_percent()
     times = await time_cancels(port, options.running, options.cancels)
     slow = statistics.quantiles(times, n=100, method="inclusive")[-1]
-    print(f"{options.cancels} cancels with {options.running} turns running")
+    print(f"{options.cancels} cancels with {options.running} turns running; server CPU {server.cpu_percent():.0f}%")
     print(f"  median {statistics.median(times):.1f} ms, worst {max(times):.1f} ms")
     print(f"  99th percentile {slow:.1f} ms (target: under {MAX_CANCEL_MS})")
     return not (errors or incomplete) and megabytes < MAX_MEGABYTES and slow < MAX_CANCEL_MS
