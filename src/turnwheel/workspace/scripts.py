@@ -43,6 +43,8 @@ _WRAPPERS: dict[str, tuple[str, str, int]] = {
 _ADD_NOTHING = {"env", "timeout", "nice", "time", "nohup", "command"}  # so need no rule of their own
 _RUN_TEXT = {"eval", "trap", "watch", "alias"}
 _UNKNOWABLE = {"su", "parallel", "script", "compgen"}
+# As a command's name, these show that the parser has lost its way, as it does after `time`.
+_KEYWORDS = {"!", "{", "if", "then", "elif", "else", "for", "select", "while", "until", "do", "case", "function"}
 _COMMANDS = {"command", "declaration_command", "unset_command", "test_command"}
 _LITERAL = {
     "word",
@@ -211,7 +213,7 @@ def _add(words: list[Word], script: Script, depth: int, *, sets_variables: bool 
     name, arguments = os.path.basename(words[0].text).rstrip('"'), words[1:]
     plain = name == words[0].text and not sets_variables
     named = words[0].known or re.fullmatch(r'"?\$\{?\w+\}?"?(/[\w.-]+)+"?', words[0].text)  # as in $HOME/bin/tool
-    script.opaque |= not named or name in _UNKNOWABLE or depth > _MAX_DEPTH
+    script.opaque |= not named or name in _UNKNOWABLE or name in _KEYWORDS or depth > _MAX_DEPTH
     script.opaque |= name in ("mapfile", "readarray") and any(re.match(r"-\w*C", word.text) for word in arguments)
     needs_rule = True
     if depth <= _MAX_DEPTH and name in _WRAPPERS:
