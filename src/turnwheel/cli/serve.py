@@ -5,15 +5,15 @@ import ipaddress
 import logging
 import os
 import secrets
-import signal
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from urllib.parse import quote
 
 from turnwheel import serve
 from turnwheel.agent import Agent
 from turnwheel.cli.setup import Flags, Setup
+from turnwheel.cli.signals import on_stop_signal
 from turnwheel.cli.terminal import say
 from turnwheel.core.errors import UsageError
 from turnwheel.manifest.build import build_agent
@@ -49,24 +49,11 @@ async def run(options: Options, flags: Flags) -> None:
     allow_many_connections()
     log_to_terminal("turnwheel.serve")
     logging.getLogger("a2a").setLevel(logging.CRITICAL)  # the SDK logs each caller's mistake, with a traceback
-    _on_signal(stop.set)
+    on_stop_signal(stop.set)
     async with listening(server, listener):
         _announce(listener, generated)
         await stop.wait()
         say("Stopping." + ("" if options.temporal else " Running turns are suspended, and go on at the next start."))
-
-
-def _on_signal(stop: Callable[[], None]) -> None:
-    """The loop's own handlers go by a pipe that busy threads can fill, and then a signal is lost."""
-    loop = asyncio.get_running_loop()
-
-    def handle(number: int, frame: object) -> None:
-        signal.signal(signal.SIGINT, signal.SIG_DFL)  # a second Ctrl-C does not wait
-        if not loop.is_closed():
-            loop.call_soon_threadsafe(stop)
-
-    signal.signal(signal.SIGTERM, handle)
-    signal.signal(signal.SIGINT, handle)
 
 
 def served_agent(flags: Flags, store: str | None) -> Agent:

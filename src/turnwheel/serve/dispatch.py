@@ -154,12 +154,12 @@ class InProcess:
     async def _attendant(self, session: Session) -> None:
         """An answer can come just as its turn parks, and then nobody else would resume it."""
         try:
-            await session.between_turns(_until_at_rest)
+            await session.between_turns(until_at_rest)
             is_free = True
             while session.id in self._look_again:
                 self._look_again.remove(session.id)
                 is_free = await self._go_on(session)
-                await session.between_turns(_until_at_rest)
+                await session.between_turns(until_at_rest)
             self._set_alarm(session, _seconds_to_answer(session) if is_free else _BUSY_SECONDS)
         except (SessionNotFoundError, UnavailableError):
             logger.debug("Session %s was deleted, or the server is stopping", session.id)
@@ -181,7 +181,7 @@ def _seconds_to_answer(session: Session) -> float | None:
     return max(min(deadlines) - time.time(), 0.1) if deadlines and session.state == "waiting" else None
 
 
-async def _until_at_rest(runner: Control) -> None:
+async def until_at_rest(runner: Control) -> None:
     assert isinstance(runner, Runner)
     while runner.task and not runner.task.done():  # queued turns follow one another, each in a task
         await asyncio.wait([runner.task])
