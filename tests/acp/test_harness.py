@@ -391,7 +391,7 @@ async def test_a_child_gets_a_harness_of_its_own(harness, work):
         do(["call", ["delegate", {"task": task}]])
     )
     assert (result.outcome, len(harness.saw("new"))) == ("completed", 2), harness.saw("prompt")
-    assert "From the child." in harness.saw("result")[0][0]
+    assert "answered:\n  From the child." in harness.saw("prompt")[-1][-1]
 
 
 async def test_a_steer_lets_the_running_tool_finish_and_is_the_next_prompt(harness, work):

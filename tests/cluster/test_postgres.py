@@ -224,11 +224,12 @@ async def test_a_store_that_cannot_be_used_says_why_and_shows_no_password(postgr
 
 def test_every_command_uses_the_store_that_the_variable_names(cli, provider, work, postgres, url, monkeypatch):
     monkeypatch.setenv("TURNWHEEL_STORE", url)
+    monkeypatch.setenv("TURNWHEEL_TOKENS", "alice=short")  # as on a worker that shares a server's environment
     (work / "leak").write_text(url)
     provider.script(shell("echo new > made; env; cat leak"), "Done.")
     cli.run("Go.")
     assert "PATH=" in provider.requests[-1].results[0]
-    assert "TURNWHEEL_STORE" not in provider.requests[-1].results[0]
+    assert not any(name in provider.requests[-1].results[0] for name in ("TURNWHEEL_STORE", "TURNWHEEL_TOKENS"))
     assert postgres.password not in provider.requests[-1].text + cli("export", "s", "--format", "jsonl").stdout
     cli("rewind", "s", "--to-turn", 1)
     assert not (work / "made").exists()

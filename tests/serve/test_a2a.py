@@ -115,6 +115,29 @@ async def test_a_message_id_is_an_idempotency_key(provider, serving, context_id)
     assert context_id in ("", tasks[0].context_id)
 
 
+async def test_servers_of_two_folders_on_one_store_take_the_same_ids(provider, serving, tmp_path):
+    provider.script(then="Done.")
+    for folder in (tmp_path / "here", tmp_path / "there"):
+        folder.mkdir()
+        async with serving(Agent(provider.model(), workspace=folder, store=tmp_path / "shared.db")) as alice:
+            for context_id in ("", "c"):
+                assert state(await alice.send("Go.", message_id="m", context_id=context_id)) == "COMPLETED"
+    assert len(provider.requests) == 4
+
+
+async def test_sending_a_queued_message_again_leaves_the_question_ahead_of_it_open(provider, serving, deployer, hold):
+    requests = provider.script(Reply("Shipping.", [call("deploy", to="live")], hold=hold), "Shipped.", "Tidied.")
+    async with serving(deployer[0]) as alice:
+        asking = await alice.start("Ship.", context_id="c")
+        await until(lambda: requests)
+        queued = await alice.start("Tidy.", context_id="c", message_id="m")
+        hold.set()
+        await alice.until("INPUT_REQUIRED", asking)
+        assert state(await alice.start("Tidy.", context_id="c", message_id="m")) == "SUBMITTED"
+        assert answer(await alice.send("allow", to=asking)) == "Shipped."
+        assert answer(await alice.until("COMPLETED", queued)) == "Tidied."
+
+
 async def test_callers_have_only_their_own_tasks_and_contexts(provider, serving):
     requests = provider.script(then="Done.")
     async with serving() as alice, calling(alice.http.url, "bob") as bob, calling(alice.http.url, "admin") as admin:
@@ -326,8 +349,9 @@ async def test_bad_messages_are_refused_and_leave_nothing_behind(serving):
                     await attempt
         for body in (b"", b"\xff", b'{"id": NaN}', b'{"id": 1e999}', rb'{"id": "\ud800"}'):
             assert (await alice.http.post("/a2a", content=body)).json()["error"]["code"] == -32700
-        old = await alice.http.post("/a2a", json={"jsonrpc": "2.0", "id": 1, "method": "ListTasks"})
-        assert old.json()["error"]["code"] == -32009  # it named no version
+        listing = {"jsonrpc": "2.0", "id": 1, "method": "ListTasks"}
+        assert (await alice.http.post("/a2a", json=listing)).json()["error"]["code"] == -32009  # it named no version
+        assert (await alice.http.post("/a2a?A2A-Version=1.0", json=listing)).json()["result"]["totalSize"] == 0
         with pytest.raises(errors.PushNotificationNotSupportedError):
             await alice.plain.get_task_push_notification_config(a2a.GetTaskPushNotificationConfigRequest(id="x"))
         assert not (await alice.http.ok("GET", "/sessions"))["sessions"]

@@ -64,8 +64,9 @@ class Desk:
         return session_id.removeprefix(self._namespace(caller))
 
     def _namespace(self, caller: Caller) -> str:
-        """It goes before an id that a caller chose, so that two callers can choose the same."""
-        return stable_id(self.service.name, caller.name, length=_ID_CHARS) + "."
+        """It goes before an id that a caller chose, so that other callers, and other servers on the store, can too."""
+        workspace = self.service.agent.definition.workspace
+        return stable_id(self.service.name, str(workspace and workspace.root), caller.name, length=_ID_CHARS) + "."
 
     async def _session_of(self, caller: Caller, context_id: str) -> SessionInfo | None:
         for session_id in (self._namespace(caller) + context_id, context_id) if context_id.isprintable() else ():

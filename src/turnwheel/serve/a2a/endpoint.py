@@ -16,7 +16,7 @@ from a2a.server.request_handlers.response_helpers import build_error_response
 from a2a.server.routes.jsonrpc_dispatcher import JsonRpcDispatcher
 from a2a.utils import errors
 from a2a.utils import task as checks
-from a2a.utils.constants import DEFAULT_LIST_TASKS_PAGE_SIZE
+from a2a.utils.constants import DEFAULT_LIST_TASKS_PAGE_SIZE, VERSION_HEADER
 from a2a.utils.proto_utils import validate_proto_required_fields
 from starlette.requests import Request
 from starlette.responses import Response
@@ -45,13 +45,21 @@ class Endpoint:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         CHANNEL.set("a2a")
-        request = Request(scope, receive)
+        request = Request(_with_version(scope), receive)
         with contextlib.ExitStack() as subscriptions:  # the SDK does not close a stream that its client has left
             handler = _Handler(self._desk, request, subscriptions)
             response = await _unreadable(request) or await JsonRpcDispatcher(handler).handle_requests(request)
             response.status_code = handler.http_status
             response.headers.update(PRIVATE | ({"retry-after": "1"} if handler.http_status in (429, 503) else {}))
             await response(scope, receive, send)
+
+
+def _with_version(scope: Scope) -> Scope:
+    """A client may name its version in the query, and the SDK looks only at the header."""
+    request = Request(scope)
+    if VERSION_HEADER in request.headers or not (version := request.query_params.get(VERSION_HEADER)):
+        return scope
+    return {**scope, "headers": [*scope["headers"], (VERSION_HEADER.lower().encode(), version.encode())]}
 
 
 async def _unreadable(request: Request) -> Response | None:
