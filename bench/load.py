@@ -179,8 +179,9 @@ async def time_cancels(port, running, cancels):
             await asyncio.sleep(chance.uniform(0, 0.04))
             times.append(await cancel(*turns.pop(chance.randrange(running))))
             turns.append(await start())
-        for turn in turns:
-            await cancel(*turn)
+    for _, stream, reading in turns:
+        reading.cancel()
+        stream.close()
     return times
 
 
