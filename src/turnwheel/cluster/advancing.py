@@ -12,7 +12,7 @@ from turnwheel.core.errors import SessionBusyError, StoreError
 from turnwheel.core.inbox import Stop
 from turnwheel.core.runner import Runner
 from turnwheel.core.store import StaleWriteError
-from turnwheel.serve.dispatch import has_work
+from turnwheel.serve.dispatch import has_work, until_at_rest
 
 MAX_CRASHES = 5
 
@@ -33,8 +33,7 @@ async def advance(deps: Any, runner: Control) -> None:
             await runner.start_stranded()
             if runner.task is earlier and await has_work(runner):
                 raise SessionBusyError(log.id)
-    while runner.task and not runner.task.done():  # queued turns follow one another, each in a task
-        await asyncio.wait([runner.task])
+    await until_at_rest(runner)
     if log.state.activity == "running":
         raise StoreError(f"The turn of session {log.id!r} lost the store, or lost the session to another worker.")
 
