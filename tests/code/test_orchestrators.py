@@ -6,6 +6,7 @@ import pytest
 from helpers import HOLD, collect, of_type, shell
 
 from turnwheel import UsageError
+from turnwheel.extensions.orchestrator.versions import Versions
 from turnwheel.testing import call
 
 
@@ -126,3 +127,23 @@ def test_a_faulty_script_is_refused_at_once(make_agent, work, source, message):
     (work / "o.py").write_text(source)
     with pytest.raises(UsageError, match=rf"o\.py: .*{message}"):
         make_agent(orchestrator="o.py")
+
+
+async def test_a_file_serves_only_the_agents_that_name_it_and_may_be_reverted(provider, steered_by, make_agent, work):
+    provider.allow_rewrite(float("inf"))
+    provider.script(then="Plain.")
+    store = work.parent / "s.db"
+    for word in "aba":
+        agent = steered_by(f"return finish({word!r})", store=store)
+        assert (await agent.run("Go.")).text == word
+    assert (await make_agent(store=store).run("Go.")).text == "Plain."
+
+
+async def test_a_member_does_not_use_the_projects_version(provider, make_agent):
+    provider.allow_rewrite(float("inf"))
+    provider.script(call("helper", task="Help."), "Helped.", "Done.")
+    agent = make_agent(tools=[make_agent().as_tool("helper")])
+    await Versions(agent.store, agent.definition.workspace.root).add(deciding("return finish('Mine.')"), "user")
+    assert (await agent.run("Go.")).text == "Mine."
+    (child,) = [info for info in await agent.store.sessions() if info.is_child]
+    assert (await agent.store.read(child.id))[-1].text == "Helped."

@@ -269,9 +269,9 @@ async def test_a_script_cannot_catch_the_end_of_the_budget(provider, make_agent)
 async def test_rlm_query_starts_a_child_that_cannot_go_deeper(provider, make_agent):
     provider.allow_rewrite(float("inf"))
     requests = provider.script(
-        script("FINAL(rlm_query('Count the part.', variables={'part': 'abc'}) + '!')"),
+        script("FINAL(rlm_query('Count the part.', 'a', variables={'part': 'bc'}) + '!')"),
         script("rlm_query('Deeper.')"),
-        script("FINAL(len(part))"),
+        script("FINAL(len(context + part))"),
     )
     assert (await make_agent(code="tool").run("Go.")).text == "3!"
     assert ("def rlm_query" in requests[0].text, "def rlm_query" in requests[1].text) == (True, False)
@@ -282,12 +282,14 @@ async def test_rlm_query_starts_a_child_that_cannot_go_deeper(provider, make_age
     ("source", "answer"),
     [
         ("FINAL('plain')\ntodo(items=[])", "plain"),
+        ("name = 7\nFINAL_VAR(name='name')", "7"),
+        ("import decimal\nFINAL(value=decimal.Decimal('1.5'))", "1.5"),
         ("v = {'é': [1, None]}\nFINAL_VAR('v')", '{"é": [1, null]}'),
         ("v = 'x' * 100000\nFINAL_VAR('v')", "x" * 100_000),
         ("try:\n    FINAL(1)\nexcept BaseException:\n    FINAL(2)", "1"),
         ("from dataclasses import dataclass\n@dataclass\nclass P:\n    x: int\nFINAL(P(1))", '{"x": 1}'),
     ],
-    ids=range(5),
+    ids=range(7),
 )
 async def test_final_ends_the_turn_and_the_session_goes_on(provider, make_agent, source, answer):
     requests = provider.script(script("FINAL_VAR('missing')"), script(source), "Next.")
@@ -310,3 +312,59 @@ async def test_two_scripts_of_one_reply_run_in_order(run):
 
     finished = await run([script("pause()\na = 1"), script("a + 1")], tools=[pause], code="tool")
     assert outputs(finished) == ["", "2"]
+
+
+async def test_natural_slips_work_or_say_what_is_wrong(scripts):
+    def sum(numbers: dict) -> list:
+        return list(numbers)
+
+    named, empty, called, huge, _, own_error = await scripts(
+        "FINAL(answer='x')",
+        "FINAL()",
+        "_sum(numbers={1: 2}), sum([1, 2])",
+        "print('first')\n2 ** 100000",
+        "a = 1\nraise TimeoutError('rate limit')",
+        "a",
+        tools=[sum],
+    )
+    assert ("TypeError: FINAL takes" in named, "TypeError: FINAL takes" in empty) == (True, True)
+    assert (called, huge, own_error) == ("(['1'], 3)", "first\n<int, too large to show>", "1")
+
+
+async def test_a_batch_shares_its_context(provider, make_agent):
+    provider.allow_rewrite(float("inf"))
+    requests = provider.script(script("FINAL(llm_query_batched(['a', 'b'], context='herons'))"), then="Yes.")
+    await make_agent(code="tool").run("Go.")
+    assert ["herons" in request.text for request in requests[1:]] == [True, True]
+
+
+async def test_variables_may_be_too_large_to_copy(scripts):
+    assert await scripts("big = ['x' * 10**8, 'y' * 10**8, 'z' * 10**8]", "len(big)") == ["", "3"]
+
+
+async def test_variables_outlive_their_process_and_are_reset_when_given_again(provider, make_agent):
+    def workers():
+        return [each for each in psutil.Process().children() if each.name() == "monty" and each.status() != "zombie"]
+
+    provider.script(script("rows.append(2)\ndef seen():\n    return len(context)"), "Added.")
+    async with make_agent(code="tool") as agent:
+        await agent.run("Add.", session_id="s", variables={"rows": [1]})
+        (worker,) = workers()
+        worker.kill()
+        provider.script(then=script("FINAL([rows, seen()])"))
+        assert (await agent.run("Tell.", session_id="s")).text == "[[1, 2], 7]"
+        assert json.loads((await agent.run("Again.", session_id="s", variables={"rows": [1]})).text)[0] == [1]
+    await until(lambda: not workers())
+
+
+async def test_the_model_still_knows_of_its_variables_after_a_compaction(provider, make_agent):
+    provider.allow_rewrite(float("inf"))
+    requests = provider.script(then="Words. " * 2000)
+    async with make_agent(code="tool", context={"summarizer": "digest"}) as agent:
+        session = await agent.session()
+        await (await session.send("Go.", variables={"rows": [1]}))
+        for _ in range(3):
+            await (await session.send("More."))
+        await session.compact()
+        await (await session.send("Again."))
+    assert ["rows: list" in request.texts("system")[0] for request in requests] == [False] * 4 + [True]

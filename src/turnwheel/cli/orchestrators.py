@@ -25,7 +25,7 @@ async def _versions() -> AsyncIterator[Versions]:
 
 async def list_versions() -> None:
     async with _versions() as versions:
-        known, active = await versions.read()
+        known, active = await versions.read(), await versions.active()
     for version in known:
         show(f"{'*' if version == active else ' '} {version.number:<3} {_described(version)}")
 
@@ -35,7 +35,8 @@ def _described(version: Version) -> str:
         return "built in"
     added = time.strftime("%Y-%m-%d %H:%M", time.localtime(version.added_at))
     health = "; retired" if version.retired else f"; failures in a row: {version.failures}" * bool(version.failures)
-    return f"added {added} by the {version.added_by}{health}"
+    source = f"for agents whose script is {version.file}" if version.file else f"by the {version.added_by}"
+    return f"added {added} {source}{health}"
 
 
 async def show_version(number: int) -> None:

@@ -4,8 +4,10 @@ import asyncio
 import contextlib
 import importlib.util
 import random
+import re
+import sys
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -21,6 +23,8 @@ MODULES = (
 _MAX_PROCESSES = 256  # a script keeps its process while it waits for a child, which may need one too
 _MAX_ROUND_TRIPS = 200_000
 _MAX_RANDOM_BYTES = 2**20
+_STARVED = 20  # times its limit, by the wall clock, for a script that gets too little of the processor
+_OVER_A_LIMIT = re.compile(r"(TimeoutError: .*time|MemoryError: .*memory) limit exceeded")
 
 
 class AbortError(Exception):
@@ -82,36 +86,38 @@ def require_interpreter(feature: str) -> None:
 
 
 class Interpreter:
-    """Starts no process until the first script."""
+    """Starts no process until the first script. The time is each script's own, without its calls."""
 
-    def __init__(self) -> None:
+    def __init__(self, seconds: float, memory_mb: int, *, reuse_processes: bool) -> None:
+        self._seconds = seconds
+        self._memory_mb = memory_mb
+        self._reuse_processes = reuse_processes
         self._pool: asyncio.Future[monty.AsyncMonty] | None = None
 
-    @contextlib.asynccontextmanager
-    async def open(self, seconds: float, memory_mb: int, state: bytes | None = None) -> AsyncIterator["Namespace"]:
-        """Raises AbortError if a limit is passed. The time is each script's own, without its calls."""
+    async def open(self) -> "Namespace":
+        """It holds a process until it is closed."""
         import pydantic_monty as monty
 
         if self._pool is None:
-            self._pool = asyncio.ensure_future(
-                monty.AsyncMonty(min_processes=0, max_processes=_MAX_PROCESSES).__aenter__()
+            pool = monty.AsyncMonty(
+                min_processes=0,
+                max_processes=_MAX_PROCESSES,
+                max_checkouts_per_worker=1000 if self._reuse_processes else 1,
+                execution_clock="cpu" if sys.platform == "linux" else "wall",  # so a busy machine fails no script
+                request_timeout=_STARVED * max(self._seconds, 30),
             )
-        checkout = (await asyncio.shield(self._pool)).checkout(
+            self._pool = asyncio.ensure_future(pool.__aenter__())
+        session = (await asyncio.shield(self._pool)).checkout(
             script_name="script.py",
             limits={
-                "max_feed_duration_secs": seconds,
-                "max_memory": memory_mb * 2**20,
-                "max_suspensions": _MAX_ROUND_TRIPS,
+                "max_feed_duration_secs": self._seconds,
+                "max_memory": self._memory_mb * 2**20,
+                "max_suspensions": sys.maxsize,  # it counts for the whole namespace, and `run` for each script
             },
             os_policy={"datetime": "call_host", "sleep": "call_host", "random_start": "call_host"},
         )
-        try:
-            async with checkout as session:
-                if state:
-                    await session.load_session(state)
-                yield Namespace(session)
-        except monty.MontyError as error:
-            raise AbortError(str(error)) from error
+        with _aborting():
+            return Namespace(await session.__aenter__())
 
     async def close(self) -> None:
         pool, self._pool = self._pool, None
@@ -120,42 +126,68 @@ class Interpreter:
 
 
 class Namespace:
-    """Variables that last from one script to the next."""
+    """Variables that last from one script to the next. After any exception it can only be closed."""
 
     def __init__(self, session: "monty.AsyncMontySession") -> None:
         self._session = session
 
+    async def close(self) -> None:
+        await self._session.__aexit__(None, None, None)
+
     async def define(self, code: str, values: Mapping[str, Any]) -> None:
         """Bind values, and run code of our own."""
-        await self._session.feed_run(code, inputs=dict(values))
-
-    async def dump(self) -> bytes:
-        """For `Interpreter.open` in this process. The format is Monty's own, so it is never stored."""
-        return await self._session.dump()
+        with _aborting():
+            await self._session.feed_run(code, inputs=dict(values))
 
     async def run(self, code: str, host: Host) -> Ran:
+        """Raises AbortError if a limit is passed."""
         import pydantic_monty as monty
 
         aborts: list[AbortError] = []
+        loop = asyncio.get_running_loop()
 
         def show(_: str, text: str) -> None:
             try:
                 host.print(text)
-            except AbortError as error:
+            except AbortError as error:  # raising it here would not stop the script
                 aborts.append(error)
-                raise
+                loop.call_soon_threadsafe(interrupt)
 
-        try:
+        def interrupt() -> None:
+            with contextlib.suppress(RuntimeError):  # it has ended, or is ending
+                running.reschedule(0)
+
+        async def to_its_end() -> Ran:
             paused = await self._session.feed_start(code, print_callback=show)
-            while not isinstance(paused, monty.MontyComplete):
+            for _ in range(_MAX_ROUND_TRIPS):
+                if aborts:
+                    raise aborts[0]
+                if isinstance(paused, monty.MontyComplete):
+                    return Ran(paused.output)
                 paused = await _answer(paused, host)
-        except (monty.MontyRuntimeError, monty.MontySyntaxError) as error:
-            if aborts:
-                raise aborts[0] from error
-            if isinstance(error.exception(), TimeoutError | MemoryError) and "limit" in str(error):
-                raise AbortError(error.display()) from error
-            return Ran(traceback=error.display())
-        return Ran(paused.output)
+            raise AbortError(f"A script may call out {_MAX_ROUND_TRIPS:,} times, and each look at the clock counts.")
+
+        with _aborting():
+            try:
+                async with asyncio.timeout(None) as running:
+                    return await to_its_end()
+            except TimeoutError:
+                raise aborts[0] from None
+            except (monty.MontyRuntimeError, monty.MontySyntaxError) as error:
+                if _OVER_A_LIMIT.match(str(error)):
+                    raise AbortError(error.display()) from error
+                return Ran(traceback=error.display())
+
+
+@contextlib.contextmanager
+def _aborting() -> Iterator[None]:
+    import pydantic_monty as monty
+
+    try:
+        yield
+    except monty.MontyError as error:
+        timed_out = isinstance(error, monty.MontyCrashedError) and error.timed_out
+        raise AbortError("TimeoutError: time limit exceeded" if timed_out else str(error)) from error
 
 
 async def _answer(paused: "monty.AsyncSnapshot", host: Host) -> "monty.AsyncSnapshot":

@@ -20,8 +20,9 @@ from turnwheel.extensions.code import prompt
 from turnwheel.extensions.code.blocks import Block, read_reply
 from turnwheel.extensions.code.functions import Live
 from turnwheel.extensions.code.memory import Variables
-from turnwheel.extensions.code.script import RUN_CODE, VARIABLES, Script
+from turnwheel.extensions.code.script import RUN_CODE, VARIABLES, Given, Script, given_variables
 from turnwheel.extensions.code.settings import Code
+from turnwheel.extensions.code.values import shown
 from turnwheel.tools.function import FunctionTool
 from turnwheel.tools.interpreter import AbortError, require_interpreter
 
@@ -62,14 +63,16 @@ class CodeMode(Extension):
     def instructions(self, turn: TurnContext) -> str:
         tools = [tool for name, tool in sorted(turn.tools.items()) if tool.listed or name in _QUERIES]
         offered = (tool for tool in tools if tool.name != RUN_CODE)
-        return prompt.instructions(self._settings, offered, described_elsewhere=turn.sends_tools)
+        text = prompt.instructions(self._settings, turn.limits, offered, described_elsewhere=turn.sends_tools)
+        return f"{text}\n{_listing(forgotten)}" if (forgotten := self._compacted_away(turn)) else text
 
     # The tools
 
     async def run_code(self, context: ToolContext, code: str) -> Output:
         """Run Python in which your other tools are functions. Returns what it prints. Variables last."""
-        turn, script = context.turn, Script.of(context.turn.state, context.call_id)
-        if context.is_nested or script is None:
+        turn = context.turn
+        await self._set_variables(turn)  # an orchestrator may run a script before the first request
+        if context.is_nested or (script := Script.of(turn.state, context.call_id)) is None:
             raise ToolError("Only the model can start a script.")
         if len(code) > MAX_CODE_CHARS:
             raise ToolError(f"A script may have {MAX_CODE_CHARS:,} characters.")
@@ -80,7 +83,7 @@ class CodeMode(Extension):
             advice = "The script was stopped. Its calls stand, but the variables are as they were before it."
             return Output(_lines(functions.printed, str(error)), is_error=True, advice=advice)
         if functions.final is None:
-            last = ran.traceback or ("" if ran.value is None else repr(ran.value))
+            last = ran.traceback or ("" if ran.value is None else shown(ran.value))
             return Output(_lines(functions.printed, last), is_error=bool(ran.traceback))
         await turn.append(e.Concluded(functions.final))
         return Output(_lines(functions.printed, f"FINAL: {shorten(functions.final, 2000)}"))
@@ -102,17 +105,23 @@ class CodeMode(Extension):
     # The user's variables
 
     async def before_model(self, turn: TurnContext) -> None:
-        given = {name: blob for message in turn.progress.unanswered for name, blob in message.variables.items()}
-        known = turn.records(VARIABLES)
-        records = [
-            e.Record(VARIABLES, name, {"blob": blob, "turn": turn.id}, rewinds=True)
-            for name, blob in given.items()
-            if known.get(name) != {"blob": blob, "turn": turn.id}
+        await self._set_variables(turn)
+
+    async def _set_variables(self, turn: TurnContext) -> None:
+        known, new = given_variables(turn.state), {}
+        for name, message in {name: each for each in turn.progress.inputs for name in each.variables}.items():
+            blob, input_id = message.variables[name], str(message.input_id)
+            if name not in known or known[name].input_id != input_id:
+                new[name] = Given(blob, input_id, f"{name}: {await _described(turn, blob)}")
+        if new:
+            records = [e.Record(VARIABLES, name, list(given), rewinds=True) for name, given in new.items()]
+            await turn.append(e.Message("user", [Text(_listing(new.values()))], source=self.name), *records)
+
+    def _compacted_away(self, turn: TurnContext) -> list[Given]:
+        told = [
+            item.text for item in turn.state.history.items if isinstance(item, e.Message) and item.source == self.name
         ]
-        if records:
-            listing = [f"- {each.key}: {await _described(turn, each.value['blob'])}" for each in records]
-            text = "\n".join(["These variables are set for your scripts:", *listing])
-            await turn.append(e.Message("user", [Text(text)], source=self.name), *records)
+        return [each for each in given_variables(turn.state).values() if not any(each.description in t for t in told)]
 
     # Blocks
 
@@ -146,7 +155,11 @@ class CodeMode(Extension):
         return msgspec.structs.replace(reply, parts=[*reply.parts, *calls])
 
     async def around_turn(self, turn: TurnContext, proceed: Callable[[], Awaitable[Ending]]) -> Ending:
-        ending = await proceed()
+        try:
+            ending = await proceed()
+        finally:
+            if turn.ancestors:  # a child has no next turn
+                await self._variables.release(turn.session_id)
         if ending.outcome == "max_steps" and self._settings.mode == "blocks" and turn.progress.answer:
             _, final = read_reply(turn.progress.answer.text)  # no script runs after the last step
             if final and not final.is_variable:
@@ -157,6 +170,10 @@ class CodeMode(Extension):
 def _lines(printed: list[str], last: str) -> str:
     text = "".join(printed)
     return f"{text.removesuffix(chr(10))}\n{last}" if text and last else text or last
+
+
+def _listing(variables: Iterable[Given]) -> str:
+    return "\n- ".join(["These variables are set for your scripts:", *(each.description for each in variables)])
 
 
 async def _described(turn: TurnContext, blob: str) -> str:

@@ -1,7 +1,6 @@
 """The functions that a script can call. All but FINAL are tool calls, and take the one tool path."""
 
 import asyncio
-import json
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -17,11 +16,12 @@ from turnwheel.core.parts import ToolCall
 from turnwheel.extensions.code.prompt import python_name
 from turnwheel.extensions.code.script import RUN_CODE, Script
 from turnwheel.extensions.code.settings import Code
+from turnwheel.extensions.code.values import as_answer, as_value
 from turnwheel.tools.interpreter import AbortError, Host, ScriptError
 
 MAX_PRINTED_CHARS = 16 * 2**20
 _LIVE_CHARS = 100_000
-_HELPERS = ("parallel", "llm_query_batched", "FINAL")
+_HELPERS = {"parallel": ["calls", "return_errors"], "llm_query_batched": ["prompts", "context"], "FINAL": ["value"]}
 _Wanted = tuple[str, dict[str, Any]]
 
 
@@ -45,20 +45,24 @@ class Functions(Host):
     async def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.final is not None:
             raise ScriptError("SystemExit", "FINAL was called")
-        if name == "FINAL":
-            self.final = _as_answer(_bound(name, ["value"], args, kwargs).get("value"))
-            raise ScriptError("SystemExit", "FINAL was called")
-        if name == "parallel":
-            given = _bound(name, ["calls", "return_errors"], args, kwargs)
-            return await self._all(self._listed(given.get("calls")), return_errors=bool(given.get("return_errors")))
-        if name == "llm_query_batched":
-            prompts = _bound(name, ["prompts"], args, kwargs).get("prompts")
-            if not isinstance(prompts, list | tuple):
-                raise ScriptError("TypeError", "llm_query_batched takes a list of prompts")
-            return await self._all([("llm_query", {"prompt": prompt}) for prompt in prompts])
+        if name in _HELPERS:
+            return await self._help(name, _bound(name, _HELPERS[name], args, kwargs))
         tool = self._tools.get(name)
         order = list(tool.spec.parameters.get("properties", ())) if tool else []
         return (await self._all([(self._names[name], _bound(name, order, args, kwargs))]))[0]
+
+    async def _help(self, name: str, given: dict[str, Any]) -> Any:
+        order = _HELPERS[name]
+        if order[0] not in given or given.keys() - order:
+            raise ScriptError("TypeError", f"{name} takes these arguments, and needs the first: {', '.join(order)}")
+        if name == "FINAL":
+            self.final = as_answer(given["value"])
+            raise ScriptError("SystemExit", "FINAL was called")
+        if name == "parallel":
+            return await self._all(self._listed(given["calls"]), return_errors=bool(given.get("return_errors")))
+        if not isinstance(prompts := given.pop("prompts"), list | tuple):
+            raise ScriptError("TypeError", "llm_query_batched takes a list of prompts")
+        return await self._all([("llm_query", {"prompt": prompt, **given}) for prompt in prompts])
 
     def _listed(self, calls: Any) -> list[_Wanted]:
         wanted = []
@@ -66,6 +70,8 @@ class Functions(Host):
             match each:
                 case [str(name), dict(arguments)] if python_name(name) in self._names:
                     wanted.append((self._names[python_name(name)], arguments))
+                case [str(name), dict()]:
+                    raise ScriptError("NameError", f"There is no tool named {name[:80]!r}")
                 case _:
                     example = '[("read_file", {"path": "a.txt"}), ...]'
                     raise ScriptError("TypeError", f"parallel takes tools' names with their arguments: {example}")
@@ -73,7 +79,7 @@ class Functions(Host):
 
     async def _all(self, wanted: Sequence[_Wanted], *, return_errors: bool = False) -> list[Any]:
         try:
-            calls = [self._ids.next(name, arguments) for name, arguments in wanted]
+            calls = [self._ids.next(name, msgspec.to_builtins(arguments, str_keys=True)) for name, arguments in wanted]
         except (TypeError, ValueError, RecursionError, ToolError) as error:
             raise ScriptError("TypeError", f"A tool takes only what JSON can hold. {error}") from error
         results = await self.results(calls)
@@ -84,7 +90,7 @@ class Functions(Host):
             if result.is_error and not return_errors:
                 message = f"{result.name}: {text}\n{result.advice}".strip()
                 raise ScriptError("PermissionError" if text.startswith("[refused]") else "RuntimeError", message)
-            values.append(RuntimeError(text) if result.is_error else _value(text, is_json=result.is_json))
+            values.append(RuntimeError(text) if result.is_error else as_value(text, is_json=result.is_json))
         return values
 
 
@@ -145,24 +151,3 @@ def _bound(name: str, order: Sequence[str], args: Sequence[Any], kwargs: Mapping
     if len(positional) < len(args) or positional.keys() & kwargs.keys():
         raise ScriptError("TypeError", f"{name} takes these arguments, once each: {', '.join(order) or 'none'}")
     return {**positional, **kwargs}
-
-
-def _value(text: str, *, is_json: bool) -> Any:
-    try:
-        return json.loads(text) if is_json else text
-    except (ValueError, RecursionError):  # it was too long to keep whole
-        return text
-
-
-def _as_answer(value: Any) -> str:
-    if isinstance(value, str):
-        return value
-    try:
-        return json.dumps(msgspec.to_builtins(value, enc_hook=_fields), ensure_ascii=False)
-    except (TypeError, ValueError, RecursionError):
-        return repr(value)
-
-
-def _fields(value: Any) -> Any:
-    """An object of the script's own class comes out as a proxy."""
-    return getattr(value, "attributes", None) or repr(value)

@@ -1,12 +1,13 @@
 """Variables that last across steps and restarts.
 
-They are never stored. The log has each script and the result of each of its calls, and a script is deterministic, so
-running the scripts again sets the same variables. That costs a new process their own running time, once. In return a
-large variable takes no space, and forks, rewinds, imports and new versions of the interpreter need nothing special.
+They stay in a process that waits for the session's next script, and are never stored or copied. The log has each script
+and the result of each of its calls, and a script is deterministic, so running them again sets the same variables.
+That costs their own running time whenever the process is gone. In return a large variable takes no space, and forks,
+rewinds, imports and new versions of the interpreter need nothing special.
 """
 
-from collections import OrderedDict
-from typing import NamedTuple
+import contextlib
+from dataclasses import dataclass, field
 
 import msgspec
 
@@ -15,90 +16,101 @@ from turnwheel.core.events import Record
 from turnwheel.core.state import State
 from turnwheel.core.transitions import apply
 from turnwheel.extensions.code.functions import Functions, Recorded
-from turnwheel.extensions.code.script import SCRIPTS, Script
+from turnwheel.extensions.code.script import SCRIPTS, Given, Script
 from turnwheel.extensions.code.settings import Code
 from turnwheel.tools.interpreter import AbortError, Interpreter, Namespace, Ran
 
-_CACHED_BYTES = 512 * 2**20
-_SLOWER = 4  # a script that just fitted its time must fit again on a busier machine
+MAX_WAITING_PROCESSES = 16
 _PRELUDE = """
 goal = context = _goal = _context = None
-def FINAL_VAR(_name):
+def FINAL_VAR(*_args, **_kwargs):
+    [_name] = list(_args) + list(_kwargs.values())
     FINAL(eval(_name) if isinstance(_name, str) and _name.isidentifier() else _name)
-"""
+"""  # a parameter called `name` would hide a variable of that name
 _REFRESH = """
-if {0} is _{0}:
-    {0} = _new
-_{0} = _new
+if goal is _goal:
+    goal = _new_goal
+if context is _context:
+    context = _new_context
+_goal, _context = _new_goal, _new_context
 """  # unless the model or the user has put the name to another use
 
 
-class _Saved(NamedTuple):
-    script: str | None = None
-    dump: bytes | None = None
-    inputs: dict[str, str] = {}
+@dataclass(slots=True)
+class _Process:
+    names: Namespace
+    last: str | None = None
+    """The script that it ran last."""
+    given: dict[str, Given] = field(default_factory=dict)
+
+    async def run(self, turn: TurnContext, script: Script, functions: Functions) -> Ran:
+        for name, given in script.given.items():
+            if self.given.get(name) != given and (data := await turn.log.store.get_blob(turn.session_id, given.blob)):
+                await self.names.define("pass", {name: msgspec.json.decode(data)})
+        self.last, self.given = script.id, script.given
+        await self.names.define(_REFRESH, {"_new_goal": script.goal, "_new_context": script.context})
+        return await self.names.run(script.code, functions)
 
 
 class Variables:
     def __init__(self, settings: Code) -> None:
-        self._settings = settings
-        self._interpreter = Interpreter()
-        self._cache: OrderedDict[str, _Saved] = OrderedDict()
+        self._interpreter = Interpreter(settings.seconds, settings.memory_mb, reuse_processes=False)
+        self._waiting: dict[str, _Process] = {}  # by session, the longest unused first
 
     async def close(self) -> None:
-        self._cache.clear()
+        while self._waiting:
+            await self.release(next(iter(self._waiting)))
         await self._interpreter.close()
+
+    async def release(self, session_id: str) -> None:
+        if process := self._waiting.pop(session_id, None):
+            await process.names.close()
 
     async def run(self, turn: TurnContext, script: Script, functions: Functions) -> Ran:
         """After an AbortError the variables are as they were before."""
         latest = turn.records(SCRIPTS).get("latest", {})
         after = latest.get("after" if latest.get("id") == script.id else "id")
-        saved = self._cache.get(turn.session_id, _Saved())
-        if saved.script != after:
-            saved = self._keep(turn, await self._rebuild(turn, after))
-        saved, ran = await self._run(turn, saved, script, functions, self._settings.seconds)
-        await turn.record(SCRIPTS, "latest", {"id": script.id, "after": after}, rewinds=True)
-        self._keep(turn, saved)
+        process = await self._take(turn.session_id, after) or await self._rebuild(turn, after)
+        try:
+            ran = await process.run(turn, script, functions)
+            await turn.record(SCRIPTS, "latest", {"id": script.id, "after": after}, rewinds=True)
+        except BaseException:
+            await process.names.close()
+            raise
+        self._waiting[turn.session_id] = process
+        if len(self._waiting) > MAX_WAITING_PROCESSES:
+            await self.release(next(iter(self._waiting)))
         return ran
 
-    async def _run(
-        self, turn: TurnContext, saved: _Saved, script: Script, functions: Functions, seconds: float
-    ) -> tuple[_Saved, Ran]:
-        async with self._interpreter.open(seconds, self._settings.memory_mb, saved.dump) as names:
-            if saved.dump is None:
-                await names.define(_PRELUDE, {})
-            ran = await _feed(turn, names, script, saved.inputs, functions)
-            return _Saved(script.id, await names.dump(), script.inputs), ran
+    async def _take(self, session_id: str, last: str | None) -> _Process | None:
+        """The session's own, unless it has died or the log has moved on without it."""
+        if (process := self._waiting.pop(session_id, None)) is None:
+            return None
+        async with contextlib.AsyncExitStack() as unusable:
+            unusable.push_async_callback(process.names.close)
+            with contextlib.suppress(AbortError):
+                if process.last == last:
+                    await process.names.define("pass", {})
+                    unusable.pop_all()
+                    return process
+        return None
 
-    async def _rebuild(self, turn: TurnContext, last: str | None) -> _Saved:
-        saved = _Saved()
-        for script in await _scripts_up_to(turn, last):
-            try:
-                saved, _ = await self._run(
-                    turn, saved, script, Recorded(turn, script), self._settings.seconds * _SLOWER
-                )
-            except AbortError as error:
-                await turn.notice(f"The variables of an earlier script could not be set again. {error}", "script_lost")
-        return saved._replace(script=last)
-
-    def _keep(self, turn: TurnContext, saved: _Saved) -> _Saved:
-        self._cache[turn.session_id] = saved
-        self._cache.move_to_end(turn.session_id)
-        while len(self._cache) > 1 and sum(len(each.dump or b"") for each in self._cache.values()) > _CACHED_BYTES:
-            self._cache.popitem(last=False)
-        return saved
-
-
-async def _feed(
-    turn: TurnContext, names: Namespace, script: Script, bound: dict[str, str], functions: Functions
-) -> Ran:
-    for name, blob in script.inputs.items():
-        if bound.get(name) != blob and (data := await turn.log.store.get_blob(turn.session_id, blob)):
-            await names.define("pass", {name: msgspec.json.decode(data)})
-    await names.define(_REFRESH.format("goal"), {"_new": script.goal})
-    if script.messages:
-        await names.define(_REFRESH.format("context"), {"_new": script.context})
-    return await names.run(script.code, functions)
+    async def _rebuild(self, turn: TurnContext, last: str | None) -> _Process:
+        scripts = await _scripts_up_to(turn, last)
+        while True:
+            async with contextlib.AsyncExitStack() as unusable:
+                process = _Process(await self._interpreter.open())
+                unusable.push_async_callback(process.names.close)
+                await process.names.define(_PRELUDE, {})
+                try:
+                    for script in scripts:
+                        await process.run(turn, script, Recorded(turn, script))
+                except AbortError as error:  # the limits are lower now
+                    scripts.remove(script)
+                    await turn.notice(f"An earlier script's variables could not be set again. {error}", "script_lost")
+                else:
+                    unusable.pop_all()
+                    return process
 
 
 async def _scripts_up_to(turn: TurnContext, last: str | None) -> list[Script]:

@@ -1,10 +1,12 @@
 """What the model is told about its scripts."""
 
+import builtins
 import keyword
 import re
 from collections.abc import Iterable
 from typing import Any
 
+from turnwheel.core.settings import Limits
 from turnwheel.core.text import shorten
 from turnwheel.core.tool import Tool
 from turnwheel.extensions.code.settings import Code
@@ -21,23 +23,37 @@ _HOW = {
 _HELPERS = """\
 def parallel(calls: list[tuple[str, dict]], return_errors: bool = False) -> list:
     "Run (tool's name, arguments) pairs at once. The first error raises, or with return_errors stands in the list."
-def llm_query_batched(prompts: list[str]) -> list[str]:
+def llm_query_batched(prompts: list[str], context: Any = None) -> list[str]:
     "llm_query on each, in parallel."
 def FINAL(value): "End your turn, with this as your answer."
 def FINAL_VAR(name: str): "The same, with a variable's value."
 goal: str  # the task that you were given
 context: list[dict]  # the messages so far, each with `role` and `content`"""
 
+_TAKEN = {
+    *keyword.kwlist,
+    *vars(builtins),
+    "parallel",
+    "llm_query_batched",
+    "FINAL",
+    "FINAL_VAR",
+    "goal",
+    "context",
+} - {
+    *("copyright", "credits", "exit", "help", "license", "quit")  # which only some interpreters have
+}
 
-def instructions(settings: Code, tools: Iterable[Tool], *, described_elsewhere: bool) -> str:
+
+def instructions(settings: Code, limits: Limits, tools: Iterable[Tool], *, described_elsewhere: bool) -> str:
     stubs = "\n".join(_stub(tool, described=described_elsewhere and tool.listed) for tool in tools)
     return f"""\
 {_HOW[settings.mode]} Use it to loop over tools, and to work on data that is too large to read. Variables last from \
 one script to the next. You see only what a script prints and the value of its last line, so print little.
-It is a subset of Python, with no `yield`, `del` or exception classes of your own, and no files, network or packages. \
-The only modules are {MODULES}. A script may compute for {settings.seconds:g} seconds.
-Call these with keyword arguments, and with no `await` and no import. A call that is refused raises PermissionError, \
-and one that fails RuntimeError.
+It is a subset of Python, with no `yield`, `del`, decorators on methods or exception classes of your own, and no \
+files, network or packages. The only modules are {MODULES}. A script may compute for {settings.seconds:g} seconds and \
+make {settings.calls:,} calls. The turn ends after {limits.side_calls:,} calls of llm_query in all.
+Call these with keyword arguments, and with no `await` and no import, and not through `map` or `key=`. A call that is \
+refused raises PermissionError, and one that fails RuntimeError.
 ```python
 {stubs}
 {_HELPERS}
@@ -46,7 +62,7 @@ and one that fails RuntimeError.
 
 def python_name(tool: str) -> str:
     name = tool.replace("-", "_")
-    return f"_{name}" if name[0].isdigit() or keyword.iskeyword(name) else name
+    return f"_{name}" if name[0].isdigit() or name in _TAKEN else name
 
 
 def _stub(tool: Tool, *, described: bool) -> str:

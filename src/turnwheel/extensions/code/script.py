@@ -1,7 +1,7 @@
 """A script, with all that its run depends on. Everything in it comes from the log."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from turnwheel.core.events import ToolFinished
 from turnwheel.core.history import Item
@@ -13,6 +13,19 @@ SCRIPTS = "scripts"
 VARIABLES = "variables"
 
 
+class Given(NamedTuple):
+    """One of the user's variables, as the topic `variables` has it."""
+
+    blob: str
+    input_id: str
+    """The same value given again replaces whatever scripts have made of it."""
+    description: str
+
+
+def given_variables(state: State) -> dict[str, Given]:
+    return {name: Given(*value) for name, value in state.records.get(VARIABLES, {}).items()}
+
+
 @dataclass(frozen=True, slots=True)
 class Script:
     id: str
@@ -20,8 +33,7 @@ class Script:
     began_at: float
     goal: str
     messages: list[Item]
-    inputs: dict[str, str]
-    """The blobs of the user's variables."""
+    given: dict[str, Given]
     calls: dict[str, CallState]
     """Those that the log has."""
 
@@ -38,8 +50,8 @@ class Script:
             code,
             turn.step.reply.at,
             turn.goal,
-            state.history.items[:first_result] if "context" in code else [],
-            {name: given["blob"] for name, given in state.records.get(VARIABLES, {}).items()},
+            state.history.items[:first_result],
+            given_variables(state),
             {name: each for name, each in calls.items() if each.parent_id == call_id},
         )
 

@@ -30,7 +30,7 @@ class Orchestration(Extension):
 
     def __init__(self, settings: Orchestrator, root: Path | None) -> None:
         self._root = root
-        self._interpreter = Interpreter()
+        self._interpreter = Interpreter(script.SECONDS, script.MEMORY_MB, reuse_processes=True)
         self._file = (root or Path.cwd()) / Path(settings.script).expanduser() if settings.script else None
         self._source = read_settings_file(self._file) if self._file else None
         if self._source is not None:
@@ -47,11 +47,10 @@ class Orchestration(Extension):
 
     async def around_turn(self, turn: TurnContext, proceed: Callable[[], Awaitable[Ending]]) -> Ending:
         versions = Versions(turn.log.store, self._root)
-        known, active = await versions.read()
-        if self._source is not None and all(each.source != self._source for each in known):
-            known.append(active := await versions.add(self._source, "file"))
-        if len(known) == 1:
+        own = await versions.of_file(self._file, self._source) if self._file and self._source else None
+        if (turn.ancestors and not own) or len(known := await versions.read()) == 1:
             return await proceed()
+        active = await (versions.in_place_of(own.number) if own and turn.ancestors else versions.active(own))
         recorded = turn.records(TOPIC).get("version", {})
         if recorded.get("turn") != turn.id:  # a turn keeps the version that it began with
             await turn.record(TOPIC, "version", recorded := {"turn": turn.id, "number": active.number})

@@ -52,11 +52,14 @@ async def decide(
 ) -> tuple[Action, dict[str, Any]]:
     """The action and the new state. Raises AbortError for any fault of the script's."""
     host = _Nothing(f"{turn.id} {turn.progress.steps}", turn.progress.last_at)
-    async with interpreter.open(SECONDS, MEMORY_MB) as names:
+    names = await interpreter.open()
+    try:
         await names.define(_ACTIONS, {"_turn": _shown(turn, stopped=stopped), "_state": state})
         for code in (source, "decide(_turn, _state), _state"):
             if (ran := await names.run(code, host)).traceback:
                 raise AbortError(ran.traceback.rpartition("\n")[2])
+    finally:
+        await names.close()
     try:
         encoded = msgspec.json.encode(ran.value)
         if len(msgspec.json.encode(ran.value[1])) > MAX_STATE_BYTES:

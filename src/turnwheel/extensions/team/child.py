@@ -129,7 +129,7 @@ class Supervision(Extension):
         if isinstance(verdict, Ask) and not any(
             each.covers(call.name) for each in turn.ancestors[-1].state.leases.values()
         ):
-            return Ask(verdict.prompt)  # which nothing of the child's own can lift
+            return dataclasses.replace(verdict, by_default=False)  # which nothing of the child's own can lift
         return verdict
 
     async def after_call(self, turn: TurnContext, call: Call, result: e.ToolFinished) -> Amend | None:

@@ -111,10 +111,13 @@ class Teamwork(Extension):
         child = await self._start(context, member or COPY, task, {}, background=True, read_only=reads)
         return f"{_title(context.turn, child)} has started. Its answer comes once you stop."
 
-    async def rlm_query(self, context: ToolContext, prompt: str, variables: dict[str, Any] | None = None) -> str:
-        """Have a copy of you, with its own tools and scripts, do a task. It sees only `prompt` and `variables`."""
-        encode_variables(variables or {})
-        return await self._answer(context, COPY, prompt, variables or {})
+    async def rlm_query(
+        self, call: ToolContext, prompt: str, context: Any = None, variables: dict[str, Any] | None = None
+    ) -> str:
+        """Have a copy of you, with its own tools and scripts, do a task. Its scripts get `context` and `variables`."""
+        variables = (variables or {}) | ({} if context is None else {"context": context})
+        encode_variables(variables)
+        return await self._answer(call, COPY, prompt, variables)
 
     async def _answer(self, context: ToolContext, member: str, task: str, variables: Mapping[str, Any]) -> str:
         child = await self._start(context, member, task, variables, background=False, read_only=False)
