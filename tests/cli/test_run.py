@@ -209,3 +209,10 @@ def test_the_demo_recovers_from_a_real_kill(cli):
 def test_help_imports_no_part_of_the_loop():
     script = "import sys, turnwheel.cli; print(*sys.modules)"
     assert not {"asyncio", "msgspec"} & set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
+
+
+async def test_continue_passes_over_the_sessions_of_a_servers_callers(cli, provider, make_agent):
+    provider.script(then="Done.")
+    cli.run("Mine.")
+    await make_agent(store=cli.home / "sessions.db").run("Theirs.", owner="agent/caller")
+    assert cli("run", "More.", "--continue", "--mode", "full", "--output-format", "json").result["session_id"] == "s"

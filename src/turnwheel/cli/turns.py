@@ -119,16 +119,19 @@ async def earlier_session(store: Store, flags: Flags) -> SessionInfo | None:
     if flags.resume is not None:
         return await _existing(store, flags.resume)
     if flags.latest:
-        here = str(Path.cwd().resolve())
-        if latest := next(
-            (info for info in await store.sessions() if info.workspace == here and not info.is_child), None
-        ):
+        if latest := next(iter(await own_sessions(store, Path.cwd().resolve())), None):
             return latest
         raise UsageError("This folder has no session to continue. Leave out --continue to start one.")
     info = await store.info(flags.session_id) if flags.session_id else None
     if flags.fork_session and info is None:
         raise UsageError("--fork-session needs a session to copy. Name one with --resume ID or --continue.")
     return info
+
+
+async def own_sessions(store: Store, workspace: Path) -> list[SessionInfo]:
+    """The user's in that folder, latest first. A child is its parent's, and one with an owner is a server's."""
+    stored = await store.sessions()
+    return [info for info in stored if info.workspace == str(workspace) and not (info.is_child or info.owner)]
 
 
 async def _existing(store: Store, session_id: str) -> SessionInfo:

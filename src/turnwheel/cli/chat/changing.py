@@ -10,6 +10,7 @@ from turnwheel.cli.chat.chat import Chat
 from turnwheel.cli.chat.drawing import Hanging, columns, duration, note, warning
 from turnwheel.cli.chat.menu import Menu, Option, Typed
 from turnwheel.cli.chat.opening import DeclinedError
+from turnwheel.cli.turns import own_sessions
 from turnwheel.core import events as e
 from turnwheel.core.errors import SessionNotFoundError, UsageError
 from turnwheel.core.model import DEFAULT_MODEL
@@ -116,11 +117,8 @@ async def fork(chat: Chat, name: str) -> None:
 
 async def sessions_here(chat: Chat) -> list[SessionInfo]:
     conversation = chat.conversation
-    here, current = str(conversation.setup.workspace), conversation.session_id
-    stored = await conversation.store.sessions()
-    return [
-        each for each in stored if each.workspace == here and each.turns and not each.is_child and each.id != current
-    ]
+    stored = await own_sessions(conversation.store, conversation.setup.workspace)
+    return [each for each in stored if each.turns and each.id != conversation.session_id]
 
 
 async def resume(chat: Chat, session_id: str) -> None:
