@@ -55,9 +55,11 @@ async def test_with_no_token_set_one_is_made_and_an_approval_parks(cli, provider
     provider.script(shell("true"))
     for name in ("TURNWHEEL_TOKEN", "TURNWHEEL_TOKENS"):
         monkeypatch.delenv(name, raising=False)
+    (cli.cwd / ".mcp.json").write_text('{"mcpServers": {"untrusted": {"command": "true"}}}')
     process = cli.spawn("serve", "--port", 0, "--mode", "ask", "--limit", "sessions=1", *cli.model())
     url = address_of(process)
     assert url.startswith("http://127.0.0.1:")
+    assert "turnwheel trust" in process.stderr
     token = (await until(lambda: re.search(r"#token=(\S{32,})\n", process.stderr)))[1]
     async with Client(url) as api:
         await api.ok("GET", "/me", 401)

@@ -59,6 +59,8 @@ async def run(options: Options, flags: Flags) -> None:
 def served_agent(flags: Flags, store: str | None) -> Agent:
     """The same for a server and for its workers."""
     setup = Setup.for_new_turn(flags, None)
+    for notice in setup.notices:  # they are for the operator, and not for callers
+        say(notice)
     return build_agent(
         setup.table,
         setup.workspace,
