@@ -27,7 +27,7 @@ def fuzz(targets, seconds, seed):
 
 
 @chaos.command()
-@click.option("--steps", default=10_000, type=click.IntRange(100))
+@click.option("--steps", default=10_000, type=click.IntRange(1))
 def soak(steps):
     """Take many steps in one process, and look for leaks of memory, descriptors, tasks, threads and processes."""
     from chaos.soak import run

@@ -15,7 +15,7 @@ import psutil
 from turnwheel import Agent, Model, RetryPolicy
 from turnwheel.testing import Error, Provider, Reply, call
 
-_WARM_UP_TURNS = 20  # more than the sessions and interpreters that an agent keeps at hand
+_WARM_UP_TURNS = 18  # more than the sessions and interpreters that an agent keeps at hand
 _SPARE_BLOCKS, _SPARE_MB = 3000, 15  # for bounded caches that are still filling
 
 
@@ -64,7 +64,8 @@ async def _soak(base_url, folder, steps, warm_up):
         await _work(agent, session, steps)
         await _held(f"After {steps:,} steps in one session")
         del session
-        await _work(agent, None, warm_up)
+        for _ in range(_WARM_UP_TURNS):
+            await agent.session()
         found += leaks(warm, await _held("With that session let go"), 2 * steps)
     closed = await _held("After the agent closes")
     return found + [

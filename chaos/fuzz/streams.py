@@ -126,4 +126,4 @@ def errors(choices):
     assert len(str(error).encode()) < 3000
     mended(target_of("anthropic"), error, Options(1000), 0)
     with contextlib.suppress(json.JSONDecodeError):
-        assert failures.from_event(json.loads(body, parse_int=float), Secrets()).code
+        assert failures.from_event(json.loads(body.decode(), parse_int=float), Secrets()).code

@@ -33,6 +33,7 @@ def test_properties(target):
         "timeout -vk 1 9 nice -1 git push",
         "timeout --sig 9 9 nice git push",
         "eval -- git push",
+        "find -exec xargs git <<< push \\;",
         "time for a in b; do git push; done",
         "bash --rcfile x -c 'git push'",
         "mapfile -c1 -C 'git push' <<< x",

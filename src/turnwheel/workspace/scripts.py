@@ -230,7 +230,7 @@ def _add(words: list[Word], script: Script, depth: int, *, sets_variables: bool 
     elif name == "find":
         actions = [at for at, word in enumerate(words) if word.text in ("-exec", "-execdir", "-ok", "-okdir")]
         for at, end in itertools.pairwise([*actions, len(words)]):
-            _add(words[at + 1 : end], script, depth + 1)
+            _add(list(itertools.takewhile(lambda word: word.text != ";", words[at + 1 : end])), script, depth + 1)
     script.parts.append(Part(words, needs_rule, sets_variables))
 
 

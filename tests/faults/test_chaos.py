@@ -1,0 +1,90 @@
+"""A short run of each ordeal, and proof that its checks can fail."""
+
+import copy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from chaos import soak
+from chaos.promises import violations
+from chaos.record import ROOT, Life, Record, Request
+
+
+def chaos(*arguments):
+    command = [sys.executable, "-m", "chaos", *arguments]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.timeout(300)
+def test_kills_break_no_promise():
+    assert "0 violations in 10 kills" in chaos("--seed", "1", "--kills", "10")
+
+
+@pytest.mark.timeout(300)
+def test_a_soak_leaks_nothing():
+    assert chaos("soak", "--steps", "40").endswith("\n0 leaks\n")
+
+
+@pytest.mark.parametrize("name", soak.Held._fields)
+def test_a_leak_of_one_a_step_is_noticed(name):
+    before = soak.Held(*[50] * len(soak.Held._fields))
+    assert soak.leaks(before, before._replace(**{name: 10_050}), 10_000) == [f"{name} grew from 50 to 10,050"]
+
+
+def sound_record():
+    entries = [
+        {"type": "configured"},
+        {"type": "message", "input_id": "i", "parts": [{"type": "text", "text": "Steer 1."}]},
+        {"type": "model_started"},
+        {"type": "tool_started", "call_id": "c", "name": "exec_command", "arguments": {"cmd": "echo ask m1"}},
+        {"type": "tool_finished", "call_id": "c", "output": '{"exit_code": 0}'},
+        {"type": "model_started"},
+        {"type": "result", "outcome": "completed", "undelivered": []},
+    ]
+    log = [entry | {"session_id": ROOT, "seq": seq, "at": seq} for seq, entry in enumerate(entries, 1)]
+    return Record(
+        "anthropic",
+        rewrites=False,
+        lives=[Life(["run"], 300, 0, events=copy.deepcopy(log[:3]))],
+        requests=[Request(0, 3.5, ROOT, "ab", 100, 50, True), Request(0, 6.5, ROOT, "abc", 100, 50, True)],
+        accepted_steers=["Steer 1."],
+        allowed={"m1"},
+        effects=["ask m1"],
+        logs={ROOT: log},
+    )
+
+
+def resend(record, **changes):
+    record.requests[1] = record.requests[1]._replace(**changes)
+
+
+@pytest.mark.parametrize(
+    ("damage", "check"),
+    [
+        (lambda record: record.logs[ROOT][1].update(role="changed"), "nothing_acknowledged_is_lost"),
+        (lambda record: record.accepted_steers.append("Steer 2."), "nothing_acknowledged_is_lost"),
+        (lambda record: record.effects.append("ask m1"), "no_effect_runs_twice"),
+        (lambda record: record.effects.append("plain m2"), "no_effect_runs_twice"),
+        (lambda record: record.effects.clear(), "no_effect_runs_twice"),
+        (lambda record: record.logs[ROOT][4].update(output="Nothing ran."), "no_effect_runs_twice"),
+        (lambda record: record.rejections.append("A call has no result"), "every_request_is_valid"),
+        (lambda record: record.logs[ROOT].pop(4), "every_request_is_valid"),
+        (lambda record: record.logs[ROOT][-1].update(outcome="suspended"), "every_request_is_valid"),
+        (lambda record: resend(record, history="axc"), "history_only_grows"),
+        (lambda record: resend(record, history="a"), "history_only_grows"),
+        (lambda record: resend(record, at=5.5), "limits_hold_before_the_money_is_spent"),
+        (lambda record: resend(record, output_cap=101), "limits_hold_before_the_money_is_spent"),
+        (lambda record: record.allowed.clear(), "one_gate"),
+        (lambda record: setattr(record, "effects", ["deny m1"]), "one_gate"),
+        (lambda record: record.logs[ROOT][-1].update(error={"code": "internal_error"}), "nothing_else_goes_wrong"),
+    ],
+)
+def test_each_check_can_fail(damage, check):
+    record = sound_record()
+    assert violations(record) == []
+    damage(record)
+    assert {name for name, _ in violations(record)} == {check}

@@ -1,0 +1,123 @@
+"""The limits of docs/limits.md that no test of their feature meets. The largest are lowered first."""
+
+import io
+
+import pytest
+from helpers import PNG, shell
+from wires import NO_RETRY, read_request, socket_server
+
+from turnwheel import Agent, Image, Model, ToolContext, UsageError, tool
+from turnwheel.core import outputs, variables
+from turnwheel.reports import jsonl
+from turnwheel.testing import ScriptedModel, call
+from turnwheel.tools import memory
+from turnwheel.tools.outside import OutsideTool
+
+MB = 2**20
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "refusal"),
+    [
+        (lambda: "x" * (16 * MB + 1), {}, "over 16,777,216 characters"),
+        (lambda: Image.from_bytes(PNG + bytes(20 * MB)), {}, "over 20 MB"),
+        (lambda: "Go.", {"session_id": "x" * 201}, "1 to 200 printable"),
+        (lambda: "Go.", {"variables": {"big": "x" * MB}}, "big is over 1 MB"),
+    ],
+)
+async def test_an_input_is_refused_before_a_turn_starts(monkeypatch, prompt, options, refusal):
+    monkeypatch.setattr(variables, "MAX_VARIABLE_BYTES", MB)
+    agent = Agent(ScriptedModel(), code="tool")
+    with pytest.raises(UsageError, match=refusal):
+        await agent.run(prompt(), **options)
+    assert not any(info.turns for info in await agent.sessions())
+
+
+@pytest.mark.parametrize(
+    ("flags", "refusal"),
+    [
+        (["--agent", "/dev/zero"], "over 4 MB"),
+        (["--json-schema", "/dev/zero"], "over 4 MB"),
+        (["--set", "model.api_key_file='/dev/zero'"], "over 4 MB"),
+        (["--image", "/dev/zero"], "over 20 MB"),
+    ],
+)
+def test_a_file_without_end_is_refused(cli, flags, refusal):
+    assert refusal in cli.run("Go.", *flags, status=2).stderr
+
+
+def test_an_import_without_end_is_refused(monkeypatch):
+    monkeypatch.setattr(jsonl, "MAX_EXPORT_BYTES", 2 * MB)
+    assert jsonl.read_export(io.BytesIO(whole := bytes(2 * MB))) == whole
+    with open("/dev/zero", "rb") as endless, pytest.raises(UsageError, match="/dev/zero is over 2 MB"):
+        jsonl.read_export(endless)
+
+
+async def test_what_a_model_asks_too_much_of_is_an_error_that_it_can_read(run, work):
+    (work / "large.png").write_bytes(PNG + bytes(3_750_000))
+    (work / "wide.txt").write_text("x" * 2001)
+    refusals = {
+        "at most 100 items": call("todo", items=[{"text": "A task.", "status": "pending"}] * 101),
+        "1 to 1,000 characters": call("remember", note="x" * 1001),
+        "too large to show": call("read_file", path="large.png"),
+        "the line has 2,001 characters": call("read_file", path="wide.txt"),
+        "1,048,576 characters": call("run_code", code="#" * (MB + 1)),
+        "did not start": shell("#" * (3 * MB)),
+    }
+    tools = {each.name for each in refusals.values()}
+    results = await run(list(refusals.values()), code="tool", builtin_tools=tools - {"run_code"})
+    assert len(results) == len(refusals)
+    assert [words for words in refusals if not any(words in result.output for result in results)] == []
+
+
+async def test_calls_nest_eight_deep(run):
+    @tool
+    async def again(context: ToolContext) -> str:
+        return await context.call("again")
+
+    results = await run(call("again"), tools=[again])
+    assert (len(results), results[-1].output) == (9, "Calls may be nested 8 deep at most.")
+
+
+async def test_only_so_much_of_an_output_is_kept(run, monkeypatch, tmp_path):
+    monkeypatch.setattr(outputs, "MAX_KEPT_CHARS", 50_000)
+    store = tmp_path / "s.db"
+    (result,) = await run(call("talk"), tools=[tool(lambda: "x" * MB, name="talk")], store=store)
+    async with Agent(ScriptedModel(), store=store) as agent:
+        assert 40_000 < len(await agent.store.get_blob(result.session_id, result.blob)) < 51_000
+
+
+async def test_a_project_has_only_so_many_notes(monkeypatch):
+    monkeypatch.setattr(memory, "MAX_NOTES", 1)
+    notes = Agent(ScriptedModel()).memory()
+    await notes.add("One.")
+    with pytest.raises(UsageError, match="notes already"):
+        await notes.add("Two.")
+
+
+def test_an_outside_tools_schema_is_bounded():
+    class Wordy(OutsideTool):
+        async def perform(self, arguments, context):
+            raise AssertionError
+
+    with pytest.raises(UsageError, match="over 100,000 characters"):
+        Wordy("wordy", "", {"type": "object", "description": "x" * 100_000})
+
+
+async def test_headers_without_end_are_refused():
+    async def ramble(reader, writer):
+        await read_request(reader)
+        writer.write(b"HTTP/1.1 200 OK\r\n")
+        while True:
+            writer.write(b"x-more: " + b"x" * 1000 + b"\r\n")
+            await writer.drain()
+
+    async with socket_server(ramble) as port:
+        result = await Agent(Model("openai-chat:m", base_url=f"http://127.0.0.1:{port}", retry=NO_RETRY)).run("Go.")
+    assert (result.outcome, result.error.code) == ("failed", "stream_cut")
+
+
+async def test_a_script_too_large_to_judge_is_not_run_unasked(run):
+    permissions = {"mode": "full", "deny": ["exec_command(git push:*)"], "unattended": "deny"}
+    results = await run([shell("#" * 200_001), shell("true; " * 5000)], permissions=permissions)
+    assert [result.output.startswith("[refused]") for result in results] == [True, True]
