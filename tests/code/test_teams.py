@@ -7,7 +7,7 @@ import time
 import pytest
 from helpers import HOLD, collect, first, of_type, processes_in, shell, until, wait_for
 
-from turnwheel import Agent, Deny, Extension, Member, ToolContext, Usage, UsageError, tool
+from turnwheel import Agent, Answer, Deny, Extension, Member, ToolContext, Usage, UsageError, tool
 from turnwheel.testing import Reply, ScriptedModel, call
 
 TOOLS = ["delegate", "exec_command", "write_file", "read_file"]
@@ -136,6 +136,24 @@ async def test_a_childs_approval_goes_to_the_parents_callback(cast, leader, work
     await leader(permissions="ask", on_question=lambda question: asked.append(question) or True).run("Go")
     assert [(each.tool, bool(each.child_id)) for each in asked] == [("write_file", True)]
     assert (work / "a").exists()
+
+
+async def test_always_holds_for_a_grandchild_whatever_its_workspace(work):
+    asked, paid = [], []
+
+    @tool(requires_approval=True)
+    def pay() -> None:
+        paid.append(1)
+
+    def always(question):
+        asked.append(question)
+        return Answer(allow=True, always=True)
+
+    payer = Agent(ScriptedModel(call("pay"), call("pay"), "Paid."), tools=[pay])
+    clerk = Agent(ScriptedModel(call("payer", task="Pay."), "Settled."), tools=[payer.as_tool("payer")])
+    model = ScriptedModel(call("clerk", task="Settle."), "Done.")
+    await Agent(model, tools=[clerk.as_tool("clerk")], workspace=work, on_question=always).run("Go")
+    assert (len(asked), len(paid)) == (1, 2)
 
 
 def test_a_childs_approval_parks_the_parent_once_the_others_are_done(cli, cast, work):
