@@ -1,11 +1,13 @@
 """Python that is not ours, run by Monty in a process of its own. It reaches nothing but what its `Host` offers."""
 
 import asyncio
+import atexit
 import contextlib
 import importlib.util
 import random
 import re
 import sys
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
@@ -24,6 +26,7 @@ _MAX_PROCESSES = 256  # a script keeps its process while it waits for a child, w
 _MAX_ROUND_TRIPS = 200_000
 _MAX_RANDOM_BYTES = 2**20
 _STARVED = 20  # times its limit, by the wall clock, for a script that gets too little of the processor
+_WAKING = ("call_soon_threadsafe", "_write_to_self")
 _OVER_A_LIMIT = re.compile(r"(TimeoutError: .*time|MemoryError: .*memory) limit exceeded")
 
 
@@ -99,6 +102,8 @@ class Interpreter:
         import pydantic_monty as monty
 
         if self._pool is None:
+            atexit.unregister(_let_threads_leave)
+            atexit.register(_let_threads_leave)
             pool = monty.AsyncMonty(
                 min_processes=0,
                 max_processes=_MAX_PROCESSES,
@@ -123,6 +128,14 @@ class Interpreter:
         pool, self._pool = self._pool, None
         if pool:
             await (await pool).__aexit__(None, None, None)
+
+
+def _let_threads_leave() -> None:
+    """A thread of Monty's that has just woken the event loop aborts the process if Python ends before it is out."""
+    for _ in range(1000):
+        if not any(frame.f_code.co_name in _WAKING for frame in sys._current_frames().values()):
+            return
+        time.sleep(0.001)
 
 
 class Namespace:
