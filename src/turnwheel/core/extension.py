@@ -93,7 +93,7 @@ class Extension:
     runs_in_replay = False
     """Set it if the seams have no effect beyond the log. Otherwise a replay takes what they did from the recording."""
     for_children = True
-    """Whether a child that is a copy of the agent has it too. Either way, its seams on calls see every child's."""
+    """Whether a copy of the agent has it too. Either way it rewrites, checks and amends every child's calls."""
 
     @property
     def name(self) -> str:

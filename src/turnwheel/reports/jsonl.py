@@ -20,6 +20,7 @@ from turnwheel.core.files import sniff_encoding
 from turnwheel.core.model import DEFAULT_MODEL
 from turnwheel.core.store import SessionInfo, Store, blob_id
 from turnwheel.core.text import new_id
+from turnwheel.extensions.context.cutting import broken_pair
 from turnwheel.reports.recording import Recording, load
 from turnwheel.stores.memory import MemoryStore
 
@@ -200,11 +201,26 @@ def _salvaged(line: bytes) -> Iterator[_Record]:
             break
 
 
+def _fits_a_history(entry: e.Entry, made: set[str]) -> bool:
+    """Two torn lines can join into one that is valid JSON. `made` gathers the ids of the calls so far."""
+    if isinstance(entry, e.Compacted | e.Seeded):
+        return not broken_pair(entry.replacement if isinstance(entry, e.Compacted) else entry.messages)
+    if not isinstance(entry, e.Message) or not (ids := [call.id for call in entry.calls]):
+        return True
+    known = len(made)
+    made.update(ids)
+    return entry.role == "assistant" and len(made) == known + len(ids)
+
+
 def _mend(copy: Copy, entries: list[e.Entry], report: Imported) -> None:
     """The state pairs every call with a result whatever it is given. This reports where it had to."""
     state = copy.state
     started = {each.call_id for each in entries if isinstance(each, e.ToolStarted) and each.name.startswith("harness_")}
+    made: set[str] = set()
     for entry in entries:
+        if not _fits_a_history(entry, made):
+            report.problems.append(f"the {entry.type} at seq {entry.seq} has calls that cannot stand, and was dropped")
+            continue
         step = state.turn.step if state.turn else None
         if isinstance(entry, e.ToolFinished) and not (
             entry.call_id in started or (step and {entry.call_id, entry.parent_call_id} & step.calls.keys())
