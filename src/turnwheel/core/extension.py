@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from turnwheel.core.decide import Choice
 from turnwheel.core.ending import Ending
-from turnwheel.core.events import Message, ToolFinished
+from turnwheel.core.events import Answer, Message, ToolFinished
 from turnwheel.core.history import Item
 from turnwheel.core.model import Reply, Request
 from turnwheel.core.text import stable_id
@@ -93,7 +93,7 @@ class Extension:
     runs_in_replay = False
     """Set it if the seams have no effect beyond the log. Otherwise a replay takes what they did from the recording."""
     for_children = True
-    """Whether a copy of the agent has it too. Either way it rewrites, checks and amends every child's calls."""
+    """Whether a copy of the agent has it too. Either way it sees children's calls, in all but `around_call`."""
 
     @property
     def name(self) -> str:
@@ -156,6 +156,9 @@ class Extension:
         """
         return None
 
+    async def on_approval(self, turn: "TurnContext", call: Call, answer: Answer) -> None:
+        """A person has allowed the call, and it is about to run."""
+
     async def around_call(self, turn: "TurnContext", call: Call, proceed: Callable[[], Awaitable[Output]]) -> Output:
         """Wraps the tool itself, once the intent is stored."""
         return await proceed()
@@ -188,6 +191,7 @@ class Seams:
         self.around_model = overriding("around_model")
         self.rewrite_call = overriding("rewrite_call")
         self.check_call = overriding("check_call")
+        self.on_approval = overriding("on_approval")
         self.around_call = overriding("around_call")
         self.after_call = overriding("after_call")
         self.on_stop = overriding("on_stop")

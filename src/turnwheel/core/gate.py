@@ -48,6 +48,9 @@ async def admit(turn: TurnContext, written: ToolCall, parent: Call | None, *, ma
                 call = validated(turn, call.id, tool, arguments, call.parent_id)
         while not await _pass(turn, call, may_park=may_park):
             pass
+        if answer := turn.approval_of(call):
+            for extension in turn.agent.seams.on_approval:
+                await extension.on_approval(turn, call, answer)
     except (NotRunError, StoreError):
         raise
     except Exception as error:  # a guard that breaks must not let the call through

@@ -9,9 +9,10 @@ import msgspec
 
 from turnwheel.core.context import TurnContext
 from turnwheel.core.ending import Ending
+from turnwheel.core.events import Answer
 from turnwheel.core.extension import Ask, Call, Deny, Extension, Verdict
 from turnwheel.core.store import Store
-from turnwheel.core.tool import READING_EFFECTS, Effect, Output
+from turnwheel.core.tool import READING_EFFECTS, Effect
 from turnwheel.extensions.permissions.rules import WRITERS, Rules, Touched, touched_by
 from turnwheel.extensions.permissions.settings import EFFECT, Permissions, Rule
 from turnwheel.workspace.folder import Folder
@@ -142,13 +143,10 @@ class Policy(Extension):
 
     # "Always"
 
-    async def around_call(self, turn: TurnContext, call: Call, proceed: Callable[[], Awaitable[Output]]) -> Output:
-        approval = turn.approval_of(call)
-        if approval and approval.always and call.access.escalation is None:
-            await turn.log.store.put_value(
-                await self._scope(turn), turn.log.secrets.scrub(self._narrow_rule(call)), True
-            )
-        return await proceed()
+    async def on_approval(self, turn: TurnContext, call: Call, answer: Answer) -> None:
+        if answer.always and call.access.escalation is None:
+            rule = turn.log.secrets.scrub(self._narrow_rule(call))
+            await turn.log.store.put_value(await self._scope(turn), rule, True)
 
     def _narrow_rule(self, call: Call) -> str:
         """This very command, file, host or set of arguments. It is compared as text, so nothing in it is a wildcard."""

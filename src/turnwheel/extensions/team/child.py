@@ -2,8 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Awaitable, Callable, Iterable, Sequence
-from functools import partial
+from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 from turnwheel.core import events as e
@@ -17,10 +16,9 @@ from turnwheel.core.inbox import Decision, Input
 from turnwheel.core.log import Cursor
 from turnwheel.core.runner import Runner
 from turnwheel.core.store import SessionInfo
-from turnwheel.core.tool import READING_EFFECTS, Output, Tool
+from turnwheel.core.tool import READING_EFFECTS, Tool
 from turnwheel.core.turn import Turn
 from turnwheel.core.variables import encode_variables, keep_variables
-from turnwheel.extensions.permissions.policy import Policy
 from turnwheel.extensions.team.job import Job, Worker, first_of
 from turnwheel.tools.function import tool
 
@@ -134,12 +132,9 @@ class Supervision(Extension):
             return dataclasses.replace(verdict, by_default=False)  # which nothing of the child's own can lift
         return verdict
 
-    async def around_call(self, turn: TurnContext, call: Call, proceed: Callable[[], Awaitable[Output]]) -> Output:
-        """Each policy that asked must learn of an "always", or it would ask again."""
-        for guard in self._guards.around_call:
-            if isinstance(guard, Policy | Supervision):
-                proceed = partial(guard.around_call, turn, call, proceed)
-        return await proceed()
+    async def on_approval(self, turn: TurnContext, call: Call, answer: e.Answer) -> None:
+        for guard in self._guards.on_approval:
+            await guard.on_approval(turn, call, answer)
 
     async def after_call(self, turn: TurnContext, call: Call, result: e.ToolFinished) -> Amend | None:
         if call.tool is no_answer:
