@@ -7,6 +7,7 @@ import threading
 import psutil
 import pytest
 from helpers import HOLD, collect, first, of_type, until
+from plain_mcp import Plain
 
 from turnwheel import Agent, UsageError, tool
 from turnwheel.testing import Reply, call
@@ -368,3 +369,11 @@ async def test_the_model_still_knows_of_its_variables_after_a_compaction(provide
         await session.compact()
         await (await session.send("Again."))
     assert ["rows: list" in request.texts("system")[0] for request in requests] == [False] * 4 + [True]
+
+
+async def test_a_servers_tools_work_in_a_script_and_in_a_child(provider, make_agent, tmp_path):
+    shop = Plain(tmp_path / "shop").offer("look-up")
+    provider.allow_rewrite(float("inf"))
+    provider.script(script("FINAL([mcp__shop__look_up(), rlm_query('Look.')])"), script("FINAL(mcp__shop__look_up())"))
+    result = await make_agent(code="tool", mcp={"shop": shop.stdio()}).run("Go.")
+    assert (json.loads(result.text), len(shop.heard("initialize"))) == (["look-up got {}"] * 2, 1)

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -10,26 +11,65 @@ pytestmark = [pytest.mark.live, pytest.mark.timeout(900)]
 
 ROOT = Path(__file__).parents[2]
 UV = [sys.executable, "-m", "uv", "--quiet"]
+EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+MODULES = {
+    "acp": ["serve.acp.server", "extensions.harness.exchange"],
+    "cluster": ["cluster", "stores.postgres.store"],
+    "local": ["models.local.convert", "models.local.weights"],
+    "mcp": ["extensions.mcp.connection"],
+    "otel": ["extensions.telemetry.pipeline"],
+    "serve": ["serve.app", "serve.listening", "serve.a2a.endpoint", "extensions.team.remote_link"],
+    "wasm": ["extensions.packs.wasi"],
+}
+"""Of ours, those that import an extra's packages. A script tries the one for `code`."""
+SCRIPT = """
+from turnwheel import Agent
+from turnwheel.testing import ScriptedModel, call
+print(Agent(ScriptedModel(call("run_code", code="FINAL(6 * 7)")), code="tool").run_sync("Go.").text)
+"""
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_it_runs_outside_the_checkout(source, tmp_path):
-    def run(*command, status=0):
-        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
-        assert done.returncode == status, done.stderr
-        return done.stdout + done.stderr
+def run(folder, *command, status=0):
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+    assert done.returncode == status, done.stderr
+    return done.stdout + done.stderr
 
-    if source == "wheel":
-        run(*UV, "build", "--wheel", "--out-dir", tmp_path, ROOT)
-    run(*UV, "venv", "--python", sys.executable, "env")
-    run(
-        *UV,
-        "pip",
-        "install",
-        "--python",
-        "env",
-        *([f"git+file://{ROOT}"] if source == "git" else tmp_path.glob("*.whl")),
-    )
-    assert "nothing was repeated" in run("env/bin/turnwheel", "demo")
-    assert "pip install 'turnwheel[local] @ " in run("env/bin/turnwheel", "-p", "Hi.", "--model", "local", status=2)
+
+@pytest.fixture(scope="module", params=["wheel", "git"])
+def source(request, tmp_path_factory):
+    if request.param == "git":
+        return f"git+file://{ROOT}"
+    run(folder := tmp_path_factory.mktemp("wheel"), *UV, "build", "--wheel", "--out-dir", folder, ROOT)
+    return next(folder.glob("*.whl")).as_uri()
+
+
+def install(folder, requirement):
+    run(folder, *UV, "venv", "--python", sys.executable, "env")
+    run(folder, *UV, "pip", "install", "--python", "env", requirement)
+
+
+def test_with_no_extra_it_runs_and_says_how_to_get_one(source, tmp_path):
+    install(tmp_path, f"turnwheel @ {source}")
+    assert "nothing was repeated" in run(tmp_path, "env/bin/turnwheel", "demo")
     assert list(tmp_path.glob("env/lib/*/site-packages/turnwheel/py.typed"))
+    assert list(tmp_path.glob("env/lib/*/site-packages/turnwheel/reports/page/page.css"))
+    model = ["--model", "ollama:any", "--mode", "full"]
+    for extra, arguments in {
+        "acp": ["acp", *model],
+        "cluster": ["worker", "--temporal", "127.0.0.1:1", *model],
+        "code": ["-p", "Hi.", *model, "--set", "code.mode=tool"],
+        "local": ["-p", "Hi.", "--model", "local"],
+        "mcp": ["-p", "Hi.", *model, "--set", "mcp.a.command=cat"],
+        "otel": ["-p", "Hi.", *model, "--set", "telemetry.otel=true"],
+        "serve": ["serve", *model],
+    }.items():
+        assert f"pip install 'turnwheel[{extra}] @ " in run(tmp_path, "env/bin/turnwheel", *arguments, status=2)
+
+
+@pytest.mark.parametrize("extra", EXTRAS)
+def test_each_extra_is_enough_by_itself(source, extra, tmp_path):
+    install(tmp_path, f"turnwheel[{extra}] @ {source}")
+    modules = [name for key, names in MODULES.items() if extra in (key, "all") for name in names]
+    program = "".join(f"import turnwheel.{name}\n" for name in modules) + SCRIPT * (extra in ("code", "all"))
+    assert program
+    assert run(tmp_path, "env/bin/python", "-c", program) == "42\n" * (extra in ("code", "all"))
