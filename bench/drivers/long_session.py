@@ -7,7 +7,7 @@ import sys
 import time
 
 from turnwheel import Agent, Limits, Model, ModelClient, Reply, Text, ToolCall, Usage
-from turnwheel.net.http import Connection
+from turnwheel.models.chat import ChatTranscript
 
 from .common import RESULT
 
@@ -60,30 +60,18 @@ async def open_(store: str) -> dict[str, float]:
 
 
 async def steps(store: str, url: str) -> dict[str, float]:
-    """The CPU time from each call to the next, less that spent handing the request's bytes to the socket."""
-    sending, marks = 0.0, []
+    """The CPU time from each call to the next. Every message is encoded, but a short body is sent in their place.
 
-    def timed(function):
-        def wrapper(*arguments):
-            nonlocal sending
-            began = time.thread_time()
-            try:
-                return function(*arguments)
-            finally:
-                sending += time.thread_time() - began
-
-        return wrapper
-
-    Connection.send = timed(Connection.send)
-    transport = asyncio.selector_events._SelectorSocketTransport
-    for name in [name for name in vars(transport) if name in ("_write_ready", "_write_send", "_write_sendmsg")]:
-        setattr(transport, name, timed(getattr(transport, name)))
+    Only taking off the time to send would not do: megabytes on their way out also empty the processor's caches.
+    """
+    marks = []
+    ChatTranscript.body = lambda *_: b'{"model":"%b"}' % (b"steps-1" if len(marks) < 2050 else b"deltas-1")
 
     async def echo(n: int) -> str:
-        marks.append(time.process_time() - sending)
+        marks.append(time.process_time())
         return RESULT
 
-    await Agent(Model("openai-chat:steps-2050", base_url=url), tools=[echo], store=store, limits=LIMITS).run("go")
+    await Agent(Model("openai-chat:steps", base_url=url), tools=[echo], store=store, limits=LIMITS).run("go")
 
     def around(step: int) -> float:
         return 1000 * statistics.median(marks[n + 1] - marks[n] for n in range(step - 45, step + 45))

@@ -1,6 +1,7 @@
 """`serve`: the workspace's agent behind a socket, until a signal says to stop."""
 
 import asyncio
+import gc
 import ipaddress
 import logging
 import os
@@ -51,6 +52,7 @@ async def run(options: Options, flags: Flags) -> None:
     logging.getLogger("a2a").setLevel(logging.CRITICAL)  # the SDK logs each caller's mistake, with a traceback
     on_stop_signal(stop.set)
     async with listening(server, listener):
+        gc.freeze()  # a full collection stops every session, so it should not have to walk the modules too
         _announce(listener, generated)
         await stop.wait()
         say("Stopping." + ("" if options.temporal else " Running turns are suspended, and go on at the next start."))

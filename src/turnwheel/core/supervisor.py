@@ -106,7 +106,7 @@ async def _end(turn: TurnContext, work: "asyncio.Task[Ending]") -> None:
     turn.closed = True
     if not work.done():
         await turn.log.refresh()  # which waits for any write that it has begun
-    ending = work.result() if work.done() and not work.cancelled() else None
+    ending = _ending_of(work)
     inbox = await turn.read_inbox()
     if turn.stopping and not (ending and turn.stopping.pauses and not ending.pauses):  # done beats suspended
         ending = turn.stopping
@@ -120,6 +120,14 @@ async def _end(turn: TurnContext, work: "asyncio.Task[Ending]") -> None:
             await turn.log.append(partial_reply(text))
     closed = mail_closed_by(ending, inbox)
     await turn.log.append(result_of(turn.progress, ending, closed, **turn.report), consume=closed)
+
+
+def _ending_of(work: "asyncio.Task[Ending]") -> Ending | None:
+    """Until a cancelled task is asked, it keeps its traceback, which holds the whole session in a cycle."""
+    try:
+        return work.result() if work.done() else None
+    except asyncio.CancelledError:
+        return None
 
 
 def _abandon(turn: TurnContext, work: "asyncio.Task[Ending]") -> None:

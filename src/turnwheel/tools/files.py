@@ -24,6 +24,7 @@ MAX_RESULTS = 200
 MAX_LINE_CHARS = 2000
 MAX_SHOWN_IMAGE_BYTES = 3_750_000  # 5 MB in base64, which is the least that providers accept
 USUAL_LINES = 2000
+_SMALL_FILE_BYTES = 64 * 1024
 _SEEN = "files_seen"
 
 
@@ -41,7 +42,7 @@ class Files(Toolset):
     async def read_file(self, context: ToolContext, path: str, offset: int = 1, limit: int | None = None) -> Output:
         """Read a text file or an image. `offset` is the first line to show, and `limit` the number of lines."""
         real = _judged_path(context)
-        data, size = await asyncio.to_thread(read_start, real, path)
+        data, size = await _start_of(real, path)
         await self._remember(context, real, data)
         if media_type := image_type(data):
             if size > MAX_SHOWN_IMAGE_BYTES:
@@ -67,7 +68,7 @@ class Files(Toolset):
         """Create a file, or replace all of its content."""
         real, before = _judged_path(context), b""
         if real.exists():
-            before, _ = await asyncio.to_thread(read_start, real, path)
+            before, _ = await _start_of(real, path)
             self._require_unchanged(context, real, before)
         old, data = TextFile.decode(before, whole=False), content.encode()
         report = f"Wrote {len(data):,} bytes to {path}."
@@ -143,6 +144,15 @@ def _judged_path(context: ToolContext) -> Path:
 
 def _digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:16]
+
+
+async def _start_of(real: Path, shown: str) -> tuple[bytes, int]:
+    """A small file is read in less time than a hop to another thread takes."""
+    try:
+        is_small = real.stat().st_size <= _SMALL_FILE_BYTES
+    except OSError:
+        is_small = True  # the read says what is wrong
+    return read_start(real, shown) if is_small else await asyncio.to_thread(read_start, real, shown)
 
 
 def _page(lines: list[str], first: int, limit: int, room: int) -> tuple[str, str]:
