@@ -10,7 +10,7 @@ import trustme
 from helpers import QUICK
 from wires import ANSWER, NO_RETRY, STREAM_HEAD, framed, read_request, socket_server
 
-from turnwheel import Agent, Model
+from turnwheel import Agent, Extension, Model
 from turnwheel.models import endpoint
 
 WHOLE = STREAM_HEAD + framed(ANSWER) + framed(b"")
@@ -145,3 +145,22 @@ async def test_the_proxy_variables_are_honoured(tls, tmp_path, monkeypatch, sche
         "CONNECT model.invalid:8443 " if scheme == "https" else "POST http://model.invalid:8443/v1/"
     )
     assert ["bWU6cEBzcw==" in head for head in heads] == [True, False][: 1 + (scheme == "https")]
+
+
+@pytest.mark.parametrize("server", ["llama.cpp", "other"])
+async def test_no_request_goes_to_a_connection_that_the_server_closes_unannounced(server):
+    sockets = []
+
+    async def answer_once(reader, writer):
+        await read_request(reader)
+        sockets.append(writer.get_extra_info("socket"))
+        writer.write(WHOLE.replace(b"\r\n", f"\r\nserver: {server}\r\n".encode(), 1))
+        await reader.read(1)  # llama.cpp may close as late as this
+
+    class CloseUnseen(Extension):
+        async def before_model(self, turn):
+            if sockets and server == "other":
+                sockets.pop().shutdown(socket.SHUT_RDWR)
+
+    async with socket_server(answer_once) as port, Agent(model(port), extensions=[CloseUnseen()]) as agent:
+        assert [(await agent.run("Go.")).text for _ in range(2)] == ["Hi.", "Hi."]

@@ -4,6 +4,7 @@ A general client costs more for each request than all the rest of a step does, a
 """
 
 import asyncio
+import select
 import threading
 import time
 import zlib
@@ -84,6 +85,13 @@ class Connection(asyncio.BufferedProtocol):
     def reusable(self) -> bool:
         return self._reusable and not (self._pieces or self._error or self.transport.is_closing())
 
+    @property
+    def is_quiet(self) -> bool:
+        """The server may have closed it since the event loop last looked, if a step never had to wait."""
+        poll = select.poll()
+        poll.register(self.transport.get_extra_info("socket"), select.POLLIN)
+        return not poll.poll(0)
+
     def close(self) -> None:
         self.transport.abort()
 
@@ -146,7 +154,9 @@ class Connection(asyncio.BufferedProtocol):
 
     def on_message_complete(self) -> None:
         if self.status:
-            self.complete, self._reusable = True, self._parser.should_keep_alive()
+            # llama.cpp closes a connection just after a stream, without saying that it will.
+            self._reusable = self._parser.should_keep_alive() and self.headers.get("server") != "llama.cpp"
+            self.complete = True
 
 
 class Pool:
@@ -190,7 +200,7 @@ class Pool:
     def _reused(self) -> Connection | None:
         while self._idle:
             connection = self._idle.pop()
-            if connection.reusable and time.monotonic() - connection.idle_since < IDLE_SECONDS:
+            if connection.reusable and time.monotonic() - connection.idle_since < IDLE_SECONDS and connection.is_quiet:
                 return connection
             connection.close()
         return None
