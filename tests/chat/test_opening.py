@@ -1,6 +1,7 @@
 # ruff: noqa: RUF001 - the chat's own prompt mark
 """How the chat starts, and how it ends."""
 
+import importlib.util
 import json
 import signal
 import threading
@@ -67,7 +68,10 @@ def test_a_dumb_terminal_gets_the_chat_line_by_line(chat, cli, provider, work):
 def test_the_first_run_with_no_key_explains_the_choices(terminal):
     term = terminal().expect("ANTHROPIC_API_KEY", "ollama:NAME", "1. Use the embedded model")
     term.press("anthropic:claude", ENTER).expect("✗", "ANTHROPIC_API_KEY", "Enter picks")
-    term.say("", "To keep this choice").expect(IDLE, "local · workspace-write").press(control("d")).wait()
+    if importlib.util.find_spec("xllamacpp"):
+        term.say("", "To keep this choice").expect(IDLE, "local · workspace-write").press(control("d")).wait()
+    else:  # as after a plain `./dev test`
+        term.say("", "needs the `local` extra").press("2").wait(2)
 
 
 def test_an_untrusted_manifest_is_shown_and_asked_about(chat, cli, provider, work):

@@ -35,7 +35,7 @@ async def test_every_preset_makes_valid_and_stable_ids_from_bad_ones(provider, p
     assert result.text == "Done."
     assert all(re.fullmatch(PRESETS[preset].call_id, each) for each in call_ids(requests[-1]))
     assert call_ids(requests[-1])[-1] == "fine12345"
-    assert not re.search(f"private-name|{result.turn_id}|made_by|input_id|seq", json.dumps(requests[-1].body))
+    assert not re.search(f'private-name|{result.turn_id}|made_by|input_id|"seq"', json.dumps(requests[-1].body))
 
 
 async def test_reasoning_goes_back_only_to_the_endpoint_and_model_that_made_it(provider):

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gzip
+import inspect
 import re
 import socket
 import threading
@@ -268,7 +269,7 @@ async def answering(*responses):
     async def rpc(request):
         heard.append((await request.json())["method"])
         response = responses[min(len(heard), len(responses)) - 1]
-        response = await response() if asyncio.iscoroutinefunction(response) else response
+        response = await response() if inspect.iscoroutinefunction(response) else response
         return JSONResponse({"jsonrpc": "2.0", "id": 1, **response}) if isinstance(response, dict) else response
 
     routes = [Route("/.well-known/agent-card.json", JSONResponse(card())), Route("/rpc", rpc, methods=["POST"])]

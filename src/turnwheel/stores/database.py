@@ -7,6 +7,7 @@ import os
 import sqlite3
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
@@ -58,6 +59,7 @@ class Database:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._connection: sqlite3.Connection | None = None
+        self._finalizer: Callable[[], object] = lambda: None
         self._lock = threading.Lock()
         self._last_sync_seconds = math.inf
 
@@ -67,7 +69,7 @@ class Database:
         while True:
             try:
                 with self._lock:
-                    connection = self._connection = self._connection or self._connect()
+                    connection = self._connection or self._open()
                     return _in_transaction(connection, work) if write else work(connection)
             except (sqlite3.Error, OSError, msgspec.DecodeError) as error:
                 busy = getattr(error, "sqlite_errorcode", 0) & 0xFF in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED)
@@ -93,6 +95,7 @@ class Database:
             if connection:
                 for path, byte in self._guarded_bytes():
                     locks.release(path, byte)
+                self._finalizer()  # which only forgets itself, since the lock is held
                 connection.close()
 
     def _guarded_bytes(self) -> list[tuple[Path, int]]:
@@ -101,6 +104,12 @@ class Database:
         Another process would then take itself for the last user, and delete the log that we are writing to.
         """
         return [(self.path, 0x40000002), (Path(f"{self.path}-shm"), 128)]
+
+    def _open(self) -> sqlite3.Connection:
+        """A store that is read outside `async with agent` is closed by nobody else."""
+        self._connection = self._connect()
+        self._finalizer = weakref.finalize(self, _close_unless_in_use, self._lock, self._connection)
+        return self._connection
 
     def _connect(self) -> sqlite3.Connection:
         self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -152,6 +161,12 @@ class Database:
         code = sqlite3.SQLITE_CORRUPT if is_damaged else getattr(error, "sqlite_errorcode", 0) & 0xFF
         fix = fixes.get(code, fixes[sqlite3.SQLITE_IOERR])
         return StoreError(f"Cannot use the store {self.path}: {error}. {fix}")
+
+
+def _close_unless_in_use(lock: threading.Lock, connection: sqlite3.Connection) -> None:
+    if lock.acquire(blocking=False):
+        connection.close()
+        lock.release()
 
 
 def _in_transaction(connection: sqlite3.Connection, work: Callable[[sqlite3.Connection], T]) -> T:
