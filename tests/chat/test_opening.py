@@ -8,7 +8,7 @@ import threading
 
 import pytest
 from helpers import HOLD, shell
-from terminals import ENTER, IDLE, control
+from terminals import DOWN, ENTER, IDLE, control
 
 from turnwheel.testing.script import Reply
 
@@ -71,7 +71,9 @@ def test_the_first_run_with_no_key_explains_the_choices(terminal):
     if importlib.util.find_spec("xllamacpp"):
         term.say("", "To keep this choice").expect(IDLE, "local · workspace-write").press(control("d")).wait()
     else:  # as after a plain `./dev test`
-        term.say("", "needs the `local` extra").press("2").wait(2)
+        term.press(ENTER).expect("needs the `local` extra", "Enter picks").press(DOWN).expect("▸ 2. Leave").press(
+            ENTER
+        ).wait(2)
 
 
 def test_an_untrusted_manifest_is_shown_and_asked_about(chat, cli, provider, work):
