@@ -123,7 +123,7 @@ async def test_a_prompt_streams_text_calls_plans_and_diffs_and_a_load_shows_them
         ]
         assert (failed.status, "does not exist" in failed.content[0].content.text) == ("failed", True)
 
-    async with editor() as client:
+    async with editor("--mode", "full") as client:
         await client.new()
         assert await client.prompt(*blocks) == "end_turn"
         check(client)
