@@ -17,8 +17,11 @@ from helpers import require_program, wait_for
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """Below those that the kernel hands out, so that no other test gets it while its server is down."""
+    while True:
+        port = 20_000 + secrets.randbelow(12_000)
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def postgres_programs():
@@ -30,7 +33,7 @@ def postgres_programs():
 class Postgres:
     def __init__(self, folder):
         self.programs, self.folder, self.port = postgres_programs(), folder, free_port()
-        self.password, self._names = secrets.token_hex(12), itertools.count()
+        self.password, self._names, self._latest = secrets.token_hex(12), itertools.count(), "unmade"
         # It refuses to run as root.
         self._as = {"cwd": folder} | ({"user": "nobody", "extra_groups": []} if os.geteuid() == 0 else {})
         (folder / "password").write_text(self.password)
@@ -67,9 +70,10 @@ class Postgres:
             return cursor.fetchall() if cursor.description else None
 
     def emptied(self):
-        """Quicker than a new database."""
-        self.sql("DROP SCHEMA IF EXISTS turnwheel CASCADE")
-        return self.url()
+        """A new database in place of the last, where a thread left by an earlier test would make the tables again."""
+        self.sql(f"DROP DATABASE IF EXISTS {self._latest} WITH (FORCE)")
+        self._latest = (url := self.new_database()).rpartition("/")[2]
+        return url
 
     def new_database(self, options=""):
         self.sql(f"CREATE DATABASE {(name := f'test{next(self._names)}')} {options}")

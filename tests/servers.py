@@ -1,16 +1,31 @@
 """Real servers on loopback: in the test's own event loop, or as a process."""
 
+import asyncio
 import contextlib
 import json
 import re
 
 import httpx
+import uvicorn.server
 from helpers import wait_for
 
 from turnwheel.serve import Server
 from turnwheel.serve.listening import bind, listening
 
 TOKENS = {name: f"the-token-of-{name}-0123456789" for name in ("alice", "bob", "admin")}
+
+
+class _Hurried:
+    """asyncio for uvicorn, which takes two pauses of 0.1 s to stop. They would be most of each test's time."""
+
+    def __getattr__(self, name):
+        return getattr(asyncio, name)
+
+    def sleep(self, seconds):
+        return asyncio.sleep(seconds / 10)
+
+
+uvicorn.server.asyncio = _Hurried()
 
 
 def bearer(name):

@@ -26,16 +26,20 @@ class LossyLink:
     """A way to the server that can lose the reply to a write, once the write has been committed."""
 
     def __init__(self, port):
-        self._port, self._listener, self._sockets = port, socket.create_server(("127.0.0.1", 0)), []
+        self._port, self._listener = port, socket.create_server(("127.0.0.1", 0))
         self.port, self.meanwhile = self._listener.getsockname()[1], None
-        threading.Thread(target=self._accept, daemon=True).start()
+        self._sockets, self._pumps, self._closing = [], [], False
+        self._acceptor = started(self._accept)
 
     def _accept(self):
-        with contextlib.suppress(OSError):
-            while near := self._listener.accept()[0]:
-                self._sockets += [near, far := socket.create_connection(("127.0.0.1", self._port))]
-                for pair in ((near, far), (far, near)):
-                    threading.Thread(target=self._pump, args=pair, daemon=True).start()
+        while not self._closing:
+            self._sockets.append(near := self._listener.accept()[0])
+            try:
+                self._sockets.append(far := socket.create_connection(("127.0.0.1", self._port)))
+            except OSError:  # the server is down, and its client must find that out
+                hang_up(near)
+            else:
+                self._pumps += [started(self._pump, near, far), started(self._pump, far, near)]
 
     def _pump(self, source, sink):
         with contextlib.suppress(OSError):
@@ -45,12 +49,28 @@ class LossyLink:
                     meanwhile()
                     break
                 sink.sendall(data)
-            sink.shutdown(socket.SHUT_RDWR)
+        hang_up(sink)  # also after a reset, which is what a server that crashes may leave
 
     def close(self):
-        for each in (self._listener, *self._sockets):
-            with each, contextlib.suppress(OSError):
-                each.shutdown(socket.SHUT_RDWR)
+        self._closing = True
+        with self._listener, socket.create_connection(("127.0.0.1", self.port)):  # which ends the wait in `accept`
+            self._acceptor.join()
+        hang_up(*self._sockets)
+        for pump in self._pumps:
+            pump.join()
+        for each in self._sockets:
+            each.close()
+
+
+def started(function, *arguments):
+    (thread := threading.Thread(target=function, args=arguments, daemon=True)).start()
+    return thread
+
+
+def hang_up(*sockets):
+    for each in sockets:
+        with contextlib.suppress(OSError):
+            each.shutdown(socket.SHUT_RDWR)
 
 
 @contextlib.asynccontextmanager
@@ -65,6 +85,8 @@ async def opened(url):
 async def test_a_write_whose_acknowledgement_is_lost_is_neither_lost_nor_doubled(postgres, url):
     def restart():
         postgres.crash()
+        with socket.create_connection(("127.0.0.1", link.port)) as renewer:  # as the store's own threads may
+            assert renewer.recv(1) == b""
         postgres.start()
 
     async def unheard(write, meanwhile=lambda: None):
@@ -138,19 +160,26 @@ async def test_a_lease_is_renewed_while_the_event_loop_is_blocked(postgres, url)
         await store.release("s", token)
 
 
-async def test_another_machine_sees_deltas_and_entries_in_order_and_can_steer(postgres):
-    url, listening = postgres.new_database(), "query LIKE 'LISTEN%' AND datname = current_database()"
-    go_on, text = threading.Event(), "Grüße, " * 300 + "\U0001f600" * 3000
-    model = ScriptedModel(call("wait"), Reply(text, thinking="Hm."))
+async def test_another_machine_sees_deltas_and_entries_in_order_and_can_steer(postgres, url):
+    listening = "query LIKE 'LISTEN%' AND datname = current_database()"
+    go_on, seen_far, text = threading.Event(), threading.Event(), "Grüße, " * 300 + "\U0001f600" * 3000
+    # A subscriber that finds the whole reply in the log is not given its deltas.
+    model = ScriptedModel(call("wait"), Reply(text, thinking="Hm.", hold=seen_far))
 
     def wait() -> str:
         return "Waited." if go_on.wait(30) else "Gave up."
+
+    async def watch(session):
+        async for event in session.events():
+            if event.type == "text_delta":
+                seen_far.set()
+            yield event
 
     async with Agent(model, tools=[wait], store=url) as here, Agent(ScriptedModel(), store=url) as there:
         turn = await (await here.session("s")).send("Go.")
         await first(turn, "tool_started")
         far = await there.session("s")
-        watching = asyncio.create_task(collect(far.events()))
+        watching = asyncio.create_task(collect(watch(far)))
         await far.send("And greet.", when="steer")
         await until(lambda: postgres.sql(f"SELECT 1 FROM pg_stat_activity WHERE state = 'idle' AND {listening}", url))
         go_on.set()

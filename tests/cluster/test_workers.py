@@ -27,8 +27,11 @@ EFFECT = shell(f"echo once >> effects; {HOLD}", yield_time_ms=120_000)
 
 class Cluster:
     def __init__(self, cli, url, temporal, queue):
-        self.cli, self.url, self.temporal, self.queue = cli, f"{url}?lease_seconds=3", temporal, queue
-        self.flags = ["--temporal", temporal, "--task-queue", queue, "--store", self.url]
+        self.cli, self.url, self.temporal, self.queue = cli, url, temporal, queue
+
+    @property
+    def flags(self):
+        return ["--temporal", self.temporal, "--task-queue", self.queue, "--store", self.url]
 
     async def worker_process(self):
         process = self.cli.spawn("worker", *self.flags, *self.cli.model(), "--mode", "full")
@@ -55,15 +58,19 @@ class Cluster:
     async def workflow(self, session):
         return (await Temporal.connect(self.temporal)).get_workflow_handle(session.replace("/sessions", self.queue))
 
+    async def until_let_go(self, session):
+        """A worker still has the session for a moment after a result."""
+        await (await self.workflow(session)).result()
+
     @contextlib.asynccontextmanager
-    async def held_in_a_tool(self):
-        """Gives a client, a session, and the worker that is running its tool. Another worker stands by."""
+    async def held_in_a_tool(self, lease_seconds):
+        """Gives a client, a session, and the worker that is running its tool."""
+        self.url += f"?lease_seconds={lease_seconds}"
         self.cli.provider.script(EFFECT, then="Done.")
         async with self.server(workspace=self.cli.cwd) as client:
             worker, session = await self.worker_process(), await client.new()
             await client.ok("POST", f"{session}/send", text="Go.")
             await until((self.cli.cwd / "started").exists)
-            self.standby = await self.worker_process()
             yield client, session, worker
 
 
@@ -81,10 +88,11 @@ async def until_result(client, session, after):
         return (await stream.until("result"))[-1]
 
 
-async def test_kill_a_worker_in_a_tool_and_the_other_finishes_with_no_effect_repeated(cluster, provider, work):
-    async with cluster.held_in_a_tool() as (client, session, worker):
+async def test_kill_a_worker_in_a_tool_and_another_finishes_with_no_effect_repeated(cluster, provider, work):
+    async with cluster.held_in_a_tool(lease_seconds=3) as (client, session, worker):
         worker.kill()
         await client.ok("POST", f"{session}/steer", text="Meanwhile.")
+        await cluster.worker_process()
         events = await client.events(session)
     assert (outcomes(events), (work / "effects").read_text()) == (["completed"], "once\n")
     assert provider.requests[-1].results[0].startswith("[outcome unknown]")
@@ -97,11 +105,12 @@ async def test_a_worker_that_froze_and_lost_its_session_can_write_nothing(cluste
         tables = ("entries", "inbox", "spend", "sessions")
         return [postgres.sql(f"TABLE turnwheel.{table} ORDER BY 1, 2", cluster.url) for table in tables]
 
-    async with cluster.held_in_a_tool() as (client, session, worker):
+    async with cluster.held_in_a_tool(lease_seconds=3) as (client, session, worker):
+        standby = await cluster.worker_process()
         worker.child.send_signal(signal.SIGSTOP)
         assert outcomes(await client.events(session)) == ["completed"]
-        await (await cluster.workflow(session)).result()
-        cluster.standby.kill()
+        await cluster.until_let_go(session)
+        standby.kill()
         before, requests = stored(), len(provider.requests)
         if its_tool == "has finished":
             (work / "release").touch()
@@ -113,7 +122,11 @@ async def test_a_worker_that_froze_and_lost_its_session_can_write_nothing(cluste
 
 
 async def test_restart_postgres_during_a_turn_and_nothing_acknowledged_is_lost(cluster, postgres, provider, work):
-    async with cluster.held_in_a_tool() as (client, session, _), client.watching(session, after=0) as stream:
+    async with (
+        cluster.held_in_a_tool(lease_seconds=15) as (client, session, _),
+        client.watching(session, after=0) as stream,
+    ):
+        await cluster.worker_process()  # which must not take the turn over
         seen = await stream.until("tool_started")
         await client.ok("POST", f"{session}/steer", text="Before.")
         postgres.crash()
@@ -156,7 +169,7 @@ async def test_a_parked_turn_holds_no_worker_and_any_server_can_answer(cluster, 
     async with cluster.server() as one, cluster.server() as other:
         async with cluster.worker(pay):
             parked = await one.turn(session := await one.new(), "A private prompt.")
-            await (await cluster.workflow(session)).result()
+            await cluster.until_let_go(session)
         await other.ok("POST", f"{session}/answer", question_id=parked["questions"][0]["id"], allow=True)
         async with cluster.worker(pay, deps=str.upper):
             assert (await until_result(one, session, parked["seq"]))["text"] == "A private answer."
@@ -165,6 +178,17 @@ async def test_a_parked_turn_holds_no_worker_and_any_server_can_answer(cluster, 
     history = b"".join(event.SerializeToString() for event in (await workflow.fetch_history()).events)
     assert session.removeprefix("/sessions/").encode() in history
     assert b"private" not in history
+
+
+async def test_an_answer_from_the_command_line_goes_on_with_a_resume(cluster, cli, provider, monkeypatch):
+    monkeypatch.setenv("TURNWHEEL_STORE", cluster.url)
+    provider.script(call("ask_user", question="Which?"), "That one, then.")
+    async with cluster.server() as client, cluster.worker():
+        parked = await client.turn(session := await client.new())
+        await cluster.until_let_go(session)
+        await asyncio.to_thread(cli, "answer", parked["session_id"], parked["questions"][0]["id"], "That.")
+        await client.ok("POST", f"{session}/resume", 204)
+        assert (await until_result(client, session, parked["seq"]))["text"] == "That one, then."
 
 
 async def test_queue_steer_and_cancel_from_any_server(cluster, provider):
@@ -177,9 +201,8 @@ async def test_queue_steer_and_cancel_from_any_server(cluster, provider):
         hold.set()
         await until(lambda: len(provider.requests) == 2)
         await one.ok("POST", f"{session}/send", text="Queued.")
-        cancelled = await other.ok("POST", f"{session}/cancel")
+        result = (await other.ok("POST", f"{session}/cancel"))["result"]
         assert (await one.turn(session, "Last."))["text"] == "Three."
-    result = cancelled.get("result", cancelled)
     assert {each["turn_id"] for each in (*sent, steered)} == {result["turn_id"]}
     assert (result["outcome"], [each["text"] for each in result["undelivered"]]) == ("cancelled", ["Queued."])
     assert provider.requests[-1].texts("user") == ["Go.", "Steer.", "Last."]
@@ -194,15 +217,21 @@ async def test_a_question_expires_on_temporals_timer_and_a_prompt_supersedes_one
             result = await until_result(client, session, result["seq"])
         assert result["error"]["code"] == "input_timeout"
         assert (await client.turn(session, "Again."))["outcome"] == "waiting"
+        await cluster.until_let_go(session)
         assert (await client.turn(session, "Never mind."))["text"] == "Fine."
         assert outcomes(await client.events(session))[-2:] == ["cancelled", "completed"]
 
 
 async def test_a_failed_turn_is_tried_again_only_when_someone_asks(cluster, provider):
     provider.script(Error(400), Error(400), "At last.")
-    async with cluster.server() as client, cluster.worker():
+    async with cluster.server() as client, cluster.worker() as agent:
         session = await client.new()
         failed = [await client.turn(session, text) for text in ("First.", "Second.")]
+        await cluster.until_let_go(session)
+        log = Log(agent.store, session.removeprefix("/sessions/"), Secrets())
+        assert await log.acquire()
+        await client.ok("POST", f"{session}/resume", 409)
+        await log.release()
         await client.ok("POST", f"{session}/resume")
         results = only(await client.events(session), "result")
     assert [result["outcome"] for result in results] == ["failed", "failed", "completed"]

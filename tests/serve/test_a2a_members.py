@@ -12,6 +12,7 @@ import pytest
 from a2a import types as a2a
 from a2a.utils.errors import InternalError
 from a2a_peers import calling, card, data, hosting, sdk_agent, state
+from backends import free_port
 from helpers import Cli, collect, first, of_type, shell, until
 from servers import TOKENS, served, spawn_server
 from starlette.applications import Starlette
@@ -195,15 +196,15 @@ async def test_either_process_can_be_killed_and_the_task_runs_once(cli, provider
     provider.script(DELEGATE, then=lambda request: "Nine." if "Nine herons." in request.text else "Waiting.")
     (elsewhere := tmp_path / "elsewhere").mkdir()
     with Cli(elsewhere, far) as far_cli:
-        store = ("--store", tmp_path / "far.db")
-        server, url = spawn_server(far_cli, monkeypatch, *store)
+        flags = ("--store", tmp_path / "far.db", "--port", free_port())
+        server, url = spawn_server(far_cli, monkeypatch, *flags)
         cli.configure(f'[members.far]\nurl = "{url}"\nheaders = {{ Authorization = "Bearer ${{FAR_TOKEN}}" }}\n')
         run = cli.start("Go.")
         await until(lambda: len(asked) == 2 and re.search(r'"task_id":"\w', run.stdout))
         run.kill()
         server.kill()
         resumed = cli.spawn("resume", "s", "--output-format", "stream-json")
-        spawn_server(far_cli, monkeypatch, *store, "--port", url.rpartition(":")[2])
+        spawn_server(far_cli, monkeypatch, *flags)
         assert resumed.wait().result["text"] == "Nine."
     assert len(asked) == 3
     assert not any(TOKENS["alice"].encode() in file.read_bytes() for file in cli.home.rglob("*.db*") if file.is_file())

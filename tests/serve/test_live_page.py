@@ -4,6 +4,7 @@ import base64
 import threading
 
 import pytest
+from backends import free_port
 from helpers import PNG, require_program, shell
 from playwright.async_api import async_playwright, expect
 from servers import TOKENS, served, spawn_server
@@ -118,14 +119,15 @@ async def test_the_list_shows_own_sessions_to_open_fork_and_delete(page, provide
 
 async def test_it_follows_a_turn_through_a_restart(page, cli, provider, monkeypatch):
     provider.script(Reply("Half a", hold=threading.Event()), "A whole answer.")
-    process, url = spawn_server(cli, monkeypatch)
+    port = ("--port", free_port())
+    process, url = spawn_server(cli, monkeypatch, *port)
     await page.goto(f"{url}/#token={TOKENS['alice']}")
     await say(page, "Only once.")
     await expect(page.locator("#timeline")).to_contain_text("Half a")
     process.kill()
     await expect(page.get_by_role("status")).to_have_text("reconnecting")
 
-    spawn_server(cli, monkeypatch, "--port", url.rpartition(":")[2])
+    spawn_server(cli, monkeypatch, *port)
     await expect(page.get_by_role("status")).to_have_text("completed")
     shown = await page.locator("#timeline").text_content()
     assert (shown.count("Only once."), shown.count("A whole answer."), shown.count("Half a")) == (1, 1, 0)

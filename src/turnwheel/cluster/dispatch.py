@@ -116,7 +116,8 @@ async def _enqueue(submission: Submission, control: Control) -> str:
 async def _reopen(control: Control) -> None:
     """Leave a turn that failed as one that was interrupted, so that the wish to try again is in the log."""
     state = control.log.state
-    with contextlib.suppress(SessionBusyError):
-        async with control.exclusive():
-            if state.activity == "idle" and state.turn and state.turn.resumable:
-                await control.log.append(TurnStarted(resumed=True))
+    if state.activity != "idle":
+        return
+    async with control.exclusive():  # which raises if the session is busy, since the wish would be lost
+        if state.activity == "idle" and state.turn and state.turn.resumable:
+            await control.log.append(TurnStarted(resumed=True))

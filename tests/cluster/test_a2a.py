@@ -6,7 +6,6 @@ import threading
 
 import pytest
 from a2a_peers import answer, calling, folded, state
-from backends import postgres, temporal  # noqa: F401
 from helpers import collect, until
 from servers import served
 
@@ -17,8 +16,8 @@ from turnwheel.testing import Reply, ScriptedModel, call
 pytestmark = [pytest.mark.live, pytest.mark.xdist_group("cluster")]
 
 
-async def test_tasks_wait_for_a_worker_and_are_followed_answered_and_cancelled_there(provider, postgres, temporal):  # noqa: F811
-    url, hold = postgres.new_database(), threading.Event()
+async def test_tasks_wait_for_a_worker_and_are_followed_answered_and_cancelled_there(provider, url, temporal):
+    hold = threading.Event()
     requests = provider.script(call("ask_user", question="Which?"), "Painted.", Reply("One", hold=hold))
     front, back = Agent(ScriptedModel(), store=url), Agent(provider.model(), store=url, builtin_tools=["ask_user"])
     async with served(front, dispatcher=TemporalDispatcher(front, temporal, "a2a")) as http, calling(http.url) as alice:
