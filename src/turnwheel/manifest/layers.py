@@ -1,6 +1,7 @@
 """Stacking the layers of settings, weakest first."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import reduce
 from pathlib import Path
 
 from turnwheel.manifest import trust
@@ -33,33 +34,37 @@ def file_layers(workspace: Path, agent_file: Path | None = None, *, trusted: boo
     return [*layers, *([read_layer(agent_file)] if agent_file else [])]
 
 
+def workspace_layers(layers: Sequence[Layer], workspace: Path) -> Iterator[tuple[Layer, list[str]]]:
+    """Those that are the workspace's own files, each with its keys that need trust."""
+    for index, layer in enumerate(layers):
+        if Path(layer.source) in (workspace / WORKSPACE_FILE, workspace / MCP_FILE):
+            yield layer, list(trust.powers(layer.table, merged(each.table for each in layers[:index])))
+
+
 def notices_of(layers: Iterable[Layer]) -> list[str]:
     return [notice for layer in layers for notice in layer.notices]
 
 
 def merged(tables: Iterable[Table]) -> Table:
-    result: Table = {}
-    for table in tables:
-        weaker = result
-        if "model" in weaker:
-            weaker = weaker | {"model": _inherited(weaker["model"], table.get("model", {}))}
-        if "alternates" in weaker:
-            stronger = table.get("alternates", {})
-            kept = {name: _inherited(model, stronger.get(name, {})) for name, model in weaker["alternates"].items()}
-            weaker = weaker | {"alternates": kept}
-        result = overlay(weaker, table)
-        for key in table.keys() & {"mcp", "members"}:  # replaced whole, or one address would get another's headers
-            result[key] = weaker.get(key, {}) | table[key]
-        for key in RESTRICTIONS:
-            rules: Sequence[str] = [
-                rule for each in (weaker, table) for rule in each.get("permissions", {}).get(key, ())
-            ]
-            if rules:
-                result["permissions"] = result["permissions"] | {key: list(dict.fromkeys(rules))}
-        for event, hooks in weaker.get("hooks", {}).items():  # a guard cannot be taken away by a stronger layer
-            result["hooks"] = result["hooks"] | {
-                event: [*hooks, *(h for h in result["hooks"][event] if h not in hooks)]
-            }
+    return reduce(_stacked, tables, {})
+
+
+def _stacked(weaker: Table, stronger: Table) -> Table:
+    if "model" in weaker:
+        weaker = weaker | {"model": _inherited(weaker["model"], stronger.get("model", {}))}
+    if "alternates" in weaker:
+        renamed = stronger.get("alternates", {})
+        kept = {name: _inherited(model, renamed.get(name, {})) for name, model in weaker["alternates"].items()}
+        weaker = weaker | {"alternates": kept}
+    result = overlay(weaker, stronger)
+    for key in stronger.keys() & {"mcp", "members"}:  # replaced whole, or one address would get another's headers
+        result[key] = weaker.get(key, {}) | stronger[key]
+    for key in RESTRICTIONS:
+        if rules := [rule for each in (weaker, stronger) for rule in each.get("permissions", {}).get(key, ())]:
+            result["permissions"] = result["permissions"] | {key: list(dict.fromkeys(rules))}
+    for event, hooks in weaker.get("hooks", {}).items():  # a guard cannot be taken away by a stronger layer
+        added = [hook for hook in result["hooks"][event] if hook not in hooks]
+        result["hooks"] = result["hooks"] | {event: [*hooks, *added]}
     return result
 
 

@@ -125,10 +125,8 @@ def _check(layer: Layer, value: Any, kind: Any, path: tuple[str, ...]) -> None:
     key, options = ".".join(path), (kind, *typing.get_args(kind))
     struct = next((each for each in options if isinstance(each, type) and issubclass(each, Settings)), None)
     if struct and typing.get_origin(kind) in (dict, list) and isinstance(value, typing.get_origin(kind)):
-        for name, item in (
-            value.items() if isinstance(value, dict) else ((str(n), item) for n, item in enumerate(value))
-        ):
-            _check(layer, item, struct, (*path, name))
+        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
+            _check(layer, item, struct, (*path, str(name)))
         return
     if struct and isinstance(value, dict) and typing.get_origin(kind) is not list:
         _check_keys(layer, value, struct, path)

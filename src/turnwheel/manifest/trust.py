@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import msgspec
@@ -22,13 +22,8 @@ from turnwheel.workspace.folder import write_atomically
 
 def powers(table: Table, weaker: Table) -> Iterator[str]:
     """The keys that would run a program, widen permissions or redirect a key."""
-    models = {"model": table.get("model", {})} | {f"alternates.{k}": v for k, v in table.get("alternates", {}).items()}
-    for name, model in models.items():
-        yield from (f"{name}.{key}" for key in (*ENDPOINT_KEYS, "extra_body", "small") if model.get(key))
-        if model.get("name", "").startswith(("local:", "acp:")):  # a file for native code to read, or a program
-            yield f"{name}.name"
-    asked, granted = table.get("permissions", {}), weaker.get("permissions", {})
-    yield from (f"permissions.{key}" for key in ("allow", "network", "shell_network") if asked.get(key))
+    yield from _model_powers(table, weaker)
+    yield from _permission_powers(table.get("permissions", {}), weaker.get("permissions", {}))
     yield from (f"hooks.{event}" for event, hooks in table.get("hooks", {}).items() if hooks)
     yield from (f"mcp.{name}" for name in table.get("mcp", {}))
     yield from (f"members.{name}" for name, each in table.get("members", {}).items() if each.keys() & {"agent", "url"})
@@ -36,9 +31,32 @@ def powers(table: Table, weaker: Table) -> Iterator[str]:
         yield from (f"{name}.{key}" for key, value in table.get(name, {}).items() if value)
     if "command" in table.get("done_check", {}):
         yield "done_check.command"
-    for name, key in (("context", "summary_model"), ("code", "query_model")):
-        if table.get(name, {}).get(key, "").startswith("local:"):
-            yield f"{name}.{key}"
+    if "tools" in table and "tools" in weaker and set(table["tools"]) - set(weaker["tools"]):
+        yield "tools"
+    for name in ("limits", "shell", "team"):
+        granted = weaker.get(name, {})
+        yield from (f"{name}.{key}" for key, value in table.get(name, {}).items() if value > granted.get(key, value))
+
+
+def _model_powers(table: Table, weaker: Table) -> Iterator[str]:
+    models = {"model": table.get("model", {})} | {f"alternates.{k}": v for k, v in table.get("alternates", {}).items()}
+    for place, model in models.items():
+        yield from (f"{place}.{key}" for key in (*ENDPOINT_KEYS, "extra_body", "small") if model.get(key))
+        yield from (f"{place}.{key}" for key in ("name", "fallback") if _runs_here(model.get(key, ())))
+        if "price" in model and any(key.endswith("usd") for key in weaker.get("limits", {})):
+            yield f"{place}.price"
+    for place, key in (("context", "summary_model"), ("code", "query_model")):
+        if _runs_here(table.get(place, {}).get(key, ())):
+            yield f"{place}.{key}"
+
+
+def _runs_here(models: str | Sequence[str]) -> bool:
+    """Whether a model's name gives a file for native code to read, or a program."""
+    return any(name.startswith(("local:", "acp:")) for name in ([models] if isinstance(models, str) else models))
+
+
+def _permission_powers(asked: Table, granted: Table) -> Iterator[str]:
+    yield from (f"permissions.{key}" for key in ("allow", "network", "shell_network") if asked.get(key))
     if asked.get("sandbox") not in (None, "bubblewrap", granted.get("sandbox", "auto")) and (
         asked["sandbox"] != "required" or granted.get("sandbox") == "bubblewrap"
     ):
@@ -49,16 +67,6 @@ def powers(table: Table, weaker: Table) -> Iterator[str]:
         yield "permissions.fence"
     if "ask" in asked and set(granted.get("ask", ())) - set(asked["ask"]):
         yield "permissions.ask"
-    if "tools" in table and "tools" in weaker and set(table["tools"]) - set(weaker["tools"]):
-        yield "tools"
-    for name in ("limits", "shell", "team"):
-        yield from (
-            f"{name}.{key}"
-            for key, value in table.get(name, {}).items()
-            if value > weaker.get(name, {}).get(key, value)
-        )
-    if any(key.endswith("usd") for key in weaker.get("limits", {})):
-        yield from (f"{name}.price" for name, model in models.items() if "price" in model)
 
 
 def holds(layer: Layer) -> bool:
