@@ -22,8 +22,9 @@ def main() -> None:
     except OSError as error:
         if "--debug" in sys.argv and not isinstance(error, BrokenPipeError):
             raise
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python complains again as it exits
         sys.exit(141 if isinstance(error, BrokenPipeError) else f"turnwheel: {error}")
+    finally:
+        _flush_streams()
 
 
 def _open_closed_streams() -> None:
@@ -31,3 +32,12 @@ def _open_closed_streams() -> None:
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:
             setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115 - it stays open
+
+
+def _flush_streams() -> None:
+    """Python tries again as it exits, and would replace the exit status if a pipe or a terminal has gone."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

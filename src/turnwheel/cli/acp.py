@@ -1,4 +1,4 @@
-"""`acp`, which gives each of an editor's sessions the agent that `run` would have; and `forget-harness`."""
+"""`acp`, which gives each of an editor's sessions the agent that `run` would have."""
 
 import dataclasses
 import importlib.util
@@ -10,12 +10,7 @@ from typing import Any
 from turnwheel.agent import Agent
 from turnwheel.cli.setup import Flags, Setup
 from turnwheel.cli.signals import on_stop_signal
-from turnwheel.cli.terminal import say
-from turnwheel.core.control import Control
-from turnwheel.core.errors import SessionNotFoundError, UsageError, missing_extra
-from turnwheel.core.log import Log
-from turnwheel.core.secrets import Secrets
-from turnwheel.extensions.harness.memory import forget
+from turnwheel.core.errors import UsageError, missing_extra
 from turnwheel.extensions.permissions.settings import MODES, Mode, Permissions
 from turnwheel.extensions.telemetry.settings import CHANNEL
 from turnwheel.manifest.home import store_path
@@ -66,18 +61,3 @@ async def serve_editor(flags: Flags) -> None:
     async with claimed_streams() as lines:
         on_stop_signal(lines.stop_reading)
         await serve(lines, open_store(store_path()), partial(_Recipe.of, flags))
-
-
-async def forget_harness(session_id: str) -> None:
-    store = open_store(store_path())
-    try:
-        if await store.info(session_id) is None:
-            raise SessionNotFoundError(session_id)
-        forgotten = await forget(Control(Log(store, session_id, Secrets())))
-    finally:
-        await store.close()
-    say(
-        "The harness will begin a new session, with a record of this one."
-        if forgotten
-        else "No harness's session is kept."
-    )

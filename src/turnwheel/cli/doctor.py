@@ -21,7 +21,7 @@ from turnwheel.manifest.build import build_agent, with_model
 from turnwheel.manifest.layers import file_layers, merged, notices_of
 from turnwheel.manifest.schema import Table
 from turnwheel.models.presets import KEY_VARIABLES
-from turnwheel.reports.diagnosis import diagnose
+from turnwheel.reports.diagnosis import Finding, diagnose
 from turnwheel.reports.figures import counted
 from turnwheel.reports.recording import load
 from turnwheel.workspace.sandbox.backends import find_backend, report
@@ -34,13 +34,18 @@ async def check_session(session_id: str, *, as_json: bool) -> int:
         findings = diagnose(await load(store, session_id))
     if as_json:
         write_json(findings)
-    for each in () if as_json else findings:
-        places = {"child": each.session_id != session_id and each.session_id, "turn": each.turn, "step": each.step}
-        place = ", ".join(f"{name} {value}" for name, value in places.items() if value)
-        show(f"{each.code}{f' ({place})' if place else ''}\n    {' '.join(each.message.split())}")
-    if not (findings or as_json) and os.isatty(2):
+    elif findings:
+        show("\n".join(_described(each, session_id) for each in findings))
+    elif os.isatty(2):
         say("Nothing went wrong.")
     return int(bool(findings))
+
+
+def _described(finding: Finding, session_id: str) -> str:
+    child = finding.session_id if finding.session_id != session_id else None
+    places = {"child": child, "turn": finding.turn, "step": finding.step}
+    place = ", ".join(f"{name} {value}" for name, value in places.items() if value)
+    return f"{finding.code}{f' ({place})' if place else ''}\n    {' '.join(finding.message.split())}"
 
 
 class _Checks(list[Check]):
@@ -75,7 +80,10 @@ async def check_setup(*, as_json: bool, agent_file: str | None, trust: bool) -> 
         _check_sandbox(checks, table)
         servers = msgspec.convert(table.get("mcp", {}), dict[str, McpServer])
         await asyncio.gather(*(_check_server(checks, name, servers, workspace) for name in servers))
-    write_json(checks) if as_json else show("\n".join(line for each in checks for line in _lines(each)))
+    if as_json:
+        write_json(checks)
+    else:
+        show("\n".join(line for each in checks for line in _lines(each)))
     return int(not all(each["ok"] for each in checks))
 
 

@@ -18,6 +18,12 @@ class _Group(click.Group):
         is_completing_a_command = ctx.resilient_parsing and not args
         return super().parse_args(ctx, args if is_completing_a_command else _with_command(args))
 
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:  # click would exit 1, which means a failed turn
+            return 141
+
     def shell_complete(self, ctx: click.Context, incomplete: str) -> list[Any]:
         chat = self.commands["chat"]
         flags = chat.shell_complete(click.Context(chat, help_option_names=[]), incomplete)
@@ -50,7 +56,7 @@ def run(arguments: list[str]) -> int:
     except (click.Abort, KeyboardInterrupt):
         return 130
     except Exception as error:
-        if debug or isinstance(error, BrokenPipeError):
+        if debug:
             raise
         from turnwheel.cli.terminal import say
 

@@ -5,22 +5,18 @@ import time
 from collections.abc import AsyncIterator
 from pathlib import Path
 
+from turnwheel.cli.stored import opened_store
 from turnwheel.cli.terminal import exactly, show
 from turnwheel.core.errors import UsageError
 from turnwheel.core.files import read_settings_file
 from turnwheel.extensions.orchestrator.versions import Version, Versions
-from turnwheel.manifest.home import store_path
-from turnwheel.stores import open_store
 from turnwheel.tools.interpreter import require_interpreter
 
 
 @contextlib.asynccontextmanager
 async def _versions() -> AsyncIterator[Versions]:
-    store = open_store(store_path())
-    try:
+    async with opened_store() as store:
         yield Versions(store, Path.cwd().resolve())
-    finally:
-        await store.close()
 
 
 async def list_versions() -> None:

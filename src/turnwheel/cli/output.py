@@ -3,13 +3,13 @@
 import json
 import queue
 import shlex
-import sys
 import threading
 from collections.abc import Callable
 from typing import Any
 
-from turnwheel.cli.terminal import exactly, one_line, say, show
+from turnwheel.cli.terminal import exactly, one_line, say, show, write
 from turnwheel.core import events as e
+from turnwheel.reports.figures import counted
 from turnwheel.reports.jsonl import json_line
 from turnwheel.tools.conversation import format_plan
 
@@ -19,10 +19,10 @@ _WIDTH = 110
 class Printer:
     """Prints from a thread of its own, so that a slow reader never holds up the turn."""
 
-    def __init__(self, output_format: str, on_closed_pipe: Callable[[], object]) -> None:
-        self.pipe_closed = False
+    def __init__(self, output_format: str, on_failure: Callable[[], object]) -> None:
+        self._failure: OSError | None = None
         self._format = output_format
-        self._on_closed_pipe = on_closed_pipe
+        self._on_failure = on_failure
         self._events: queue.SimpleQueue[e.Event | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._work, daemon=True)
         self._thread.start()
@@ -31,8 +31,11 @@ class Printer:
         self._events.put(event)
 
     def finish(self) -> None:
+        """Wait until all is printed. Raises the OSError that stopped the printing, if one did."""
         self._events.put(None)
         self._thread.join()
+        if self._failure:
+            raise self._failure
 
     def _work(self) -> None:
         result = None
@@ -47,14 +50,13 @@ class Printer:
                     say(event.message)
             if result and self._format == "json":
                 write_json(result)
-        except OSError:
-            self.pipe_closed = True
-            self._on_closed_pipe()
+        except OSError as error:
+            self._failure = error
+            self._on_failure()
 
 
 def write_json(record: object) -> None:
-    sys.stdout.buffer.write(json_line(record))
-    sys.stdout.buffer.flush()
+    write(json_line(record))
 
 
 def print_text(event: e.Event) -> None:
@@ -89,7 +91,7 @@ def print_text(event: e.Event) -> None:
                 show(json.dumps(event.output, ensure_ascii=False))
             elif event.text:
                 show(event.text)
-            for line in closing_lines(event):
+            for line in _closing_lines(event):
                 say(line)
 
 
@@ -97,7 +99,7 @@ def _gist(arguments: dict[str, Any]) -> str:
     return next((value for value in arguments.values() if isinstance(value, str)), "")
 
 
-def closing_lines(result: e.Result) -> list[str]:
+def _closing_lines(result: e.Result) -> list[str]:
     session = shlex.quote(result.session_id)
     lines = [result.error.message] if result.error else []
     for question in result.questions:
@@ -113,5 +115,5 @@ def closing_lines(result: e.Result) -> list[str]:
     if result.outcome in ("waiting", "suspended", "failed", "budget_exhausted"):
         lines.append(f"Go on with: turnwheel resume {session}")
     cost = f", ${result.cost_usd:.4f}" if result.cost_usd else ""
-    steps = f"{result.steps} step{'s' * (result.steps != 1)}"
+    steps = counted(result.steps, "step")
     return [*lines, f"[{result.outcome}: {steps}, {result.usage.total_tokens:,} tokens{cost}; session {session}]"]

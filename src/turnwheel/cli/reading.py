@@ -10,9 +10,10 @@ from pathlib import Path
 import click
 import msgspec
 
+from turnwheel.cli.choosing import existing_session
 from turnwheel.cli.output import write_json
 from turnwheel.cli.stored import opened_store
-from turnwheel.cli.terminal import exactly, is_dumb, one_line, printable, say, show
+from turnwheel.cli.terminal import exactly, is_dumb, one_line, printable, say, show, write
 from turnwheel.core.errors import SessionNotFoundError, UsageError
 from turnwheel.core.hashes import hashes_of
 from turnwheel.core.store import SessionInfo, Store
@@ -97,7 +98,7 @@ def show_lines(lines: Sequence[Line]) -> None:
         "  " * line.depth + styled(line.text, line.tone) + styled(line.aside and f"  {line.aside}", "quiet")
         for line in lines
     )
-    _write("".join(f"{row}\n" for row in rows).encode(sys.stdout.encoding, "replace"))
+    write("".join(f"{row}\n" for row in rows))
 
 
 async def show_request(session_id: str, number: int) -> None:
@@ -120,14 +121,14 @@ async def show_request(session_id: str, number: int) -> None:
             body = msgspec.json.format(body)
         show(exactly(body.decode(errors="replace")))
     else:
-        _write(body)
+        write(body)
 
 
 async def export(session_id: str, kind: str) -> None:
     from turnwheel.reports.exports import exported
 
     async with opened_store() as store:
-        _write(await exported(store, session_id, kind))
+        write(await exported(store, session_id, kind))
 
 
 async def import_(data: bytes, name: str) -> None:
@@ -143,8 +144,7 @@ async def delete(session_ids: Sequence[str]) -> None:
 
     async with opened_store() as store:
         for session_id in session_ids:  # so that a slip in one of them deletes nothing
-            if await store.info(session_id) is None:
-                raise SessionNotFoundError(session_id)
+            await existing_session(store, session_id)
         for session_id in session_ids:
             with contextlib.suppress(SessionNotFoundError):  # it has gone with its parent
                 await delete_session(store, session_id)
@@ -174,8 +174,3 @@ def _bytes_on_disk(store: Store) -> int:
         with contextlib.suppress(OSError):
             total += file.stat().st_size if file.is_file() else 0
     return total
-
-
-def _write(data: bytes) -> None:
-    sys.stdout.buffer.write(data)
-    sys.stdout.buffer.flush()

@@ -19,7 +19,15 @@ from turnwheel.extensions.permissions.policy import saved_approvals
 from turnwheel.extensions.permissions.settings import MODES, Permissions, Rule
 from turnwheel.manifest import trust
 from turnwheel.manifest.build import build_agent, with_model
-from turnwheel.manifest.layers import RESTRICTIONS, WORKSPACE_FILE, file_layers, merged, notices_of, overlay
+from turnwheel.manifest.layers import (
+    RESTRICTIONS,
+    WORKSPACE_FILE,
+    file_layers,
+    merged,
+    notices_of,
+    overlay,
+    workspace_layers,
+)
 from turnwheel.manifest.mcp_json import MCP_FILE
 from turnwheel.manifest.schema import Layer, Table, checked, parse_setting, read_layer
 from turnwheel.manifest.stored import recovered, without_keys
@@ -75,7 +83,7 @@ class Flags:
                 raise UsageError(f"--var takes NAME=@FILE or NAME=TEXT, not {name!r}.")
             is_file = value.startswith("@")
             variables[name] = read_settings_file(Path(value[1:]).expanduser(), MAX_VARIABLE_BYTES) if is_file else value
-        encode_variables(dict.fromkeys(variables))
+        encode_variables(variables)  # before a session is made for them
         return variables
 
 
@@ -95,7 +103,8 @@ class Setup:
     def for_new_turn(cls, flags: Flags, stored: dict[str, Any] | None, folder: Path | None = None) -> "Setup":
         workspace = (folder or Path.cwd()).resolve()
         if stored and (own := Path(stored["workspace"])) != workspace and own.is_dir():
-            say(f"Working in the session's own workspace, {(workspace := own)}.")
+            workspace = own
+            say(f"Working in the session's own workspace, {workspace}.")
         agent_file = Path(flags.agent).resolve() if flags.agent else None
         layers = file_layers(workspace, agent_file, trusted=flags.trust)
         table = flags.over(merged(layer.table for layer in layers))
@@ -177,15 +186,9 @@ def _read_schema(path: str | None) -> Table | None:
 async def require_some_command(agent: Agent, setup: Setup) -> None:
     """With no sandbox and nobody to ask, every command would be refused, and the user would pay to learn that."""
     permissions = agent.permissions
-    if (agent.sandbox and not agent.sandbox.unenforced) or (
-        permissions.mode,
-        permissions.sandbox,
-        permissions.unattended,
-    ) != (
-        "workspace-write",
-        "auto",
-        "deny",
-    ):
+    if agent.sandbox and not agent.sandbox.unenforced:
+        return
+    if (permissions.mode, permissions.sandbox, permissions.unattended) != ("workspace-write", "auto", "deny"):
         return
     saved = await saved_approvals(agent.store, str(setup.workspace))
     settled = [*permissions.allow, *saved, *(rule for rule in permissions.deny if "(" not in rule)]
@@ -196,19 +199,17 @@ async def require_some_command(agent: Agent, setup: Setup) -> None:
         and not any(Rule.parse(rule).names("exec_command") for rule in settled)
     ):
         raise UsageError(
-            "This machine has no sandbox that can hold commands to your settings, so"
-            " each command would need approval, and nobody is here to give it. Add "
-            "--allow 'exec_command(COMMAND:*)' or --mode full to run commands, or --deny exec_command to do without."
+            "This machine has no sandbox that can hold commands to your settings, so each command would need approval, "
+            "and nobody is here to give it. Add --allow 'exec_command(COMMAND:*)' or --mode full to run commands, "
+            "or --deny exec_command to do without."
         )
 
 
 def trust_workspace() -> None:
     workspace = Path.cwd().resolve()
-    layers = file_layers(workspace, trusted=True)
-    own = [layer for layer in layers if Path(layer.source) in (workspace / WORKSPACE_FILE, workspace / MCP_FILE)]
+    own = list(workspace_layers(file_layers(workspace, trusted=True), workspace))
     if not own:
         show(f"There is no {WORKSPACE_FILE} or {MCP_FILE} here, so there is nothing to trust.")
-    for layer in own:
+    for layer, keys in own:
         trust.grant(layer)
-        keys = ", ".join(trust.powers(layer.table, merged(each.table for each in layers[: layers.index(layer)])))
-        show(f"Trusted {layer.source} until it changes." + (f" It sets {keys}." if keys else ""))
+        show(f"Trusted {layer.source} until it changes." + (f" It sets {', '.join(keys)}." if keys else ""))

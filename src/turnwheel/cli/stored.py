@@ -17,6 +17,7 @@ from turnwheel.core.session import split_prompt
 from turnwheel.core.store import SessionInfo, Store
 from turnwheel.manifest.home import store_path
 from turnwheel.models.presets import KEY_VARIABLES
+from turnwheel.reports.figures import counted
 from turnwheel.stores import open_store
 
 
@@ -77,6 +78,18 @@ async def switch(session_id: str, model: str | None, max_output_tokens: int | No
         store, switched = control.log.store, ModelSwitched("user", model, max_output_tokens)
         Setup.for_resume(Flags(), await store.settings(session_id)).agent(store).definition.check_switch(switched)
         await control.post(Decision(switched))
+
+
+async def forget_harness(session_id: str) -> None:
+    from turnwheel.extensions.harness.memory import forget
+
+    async with _control(session_id) as control:
+        had_one = await forget(control)
+    say(
+        "The harness will begin a new session, with a record of this one."
+        if had_one
+        else "No harness's session is kept."
+    )
 
 
 async def lease(
@@ -141,7 +154,7 @@ async def rewind(session_id: str, to_turn: int | None, *, dry_run: bool, force: 
             show(f"{verb:8}{path}{why}")
     for problem in report.problems:
         say(problem)
-    turns = f"{report.turns} turn{'s' * (report.turns != 1)}"
+    turns = counted(report.turns, "turn")
     if dry_run:
         show(f"The conversation would have {turns}. Nothing was changed.")
     else:

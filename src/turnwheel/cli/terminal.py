@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import sys
+from typing import TextIO
 
 _SEQUENCE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|[\]PX^_][^\x07\x1b\n]*(?:\x07|\x1b\\))")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -35,9 +36,20 @@ def one_line(text: str, width: int) -> str:
 def say(text: str) -> None:
     """Progress and errors go to standard error, and are not worth failing over."""
     with contextlib.suppress(OSError):
-        print(printable(text), file=sys.stderr, flush=True)
+        _write(sys.stderr, f"{printable(text)}\n")
 
 
 def show(text: str) -> None:
-    sys.stdout.buffer.write(printable(text).encode(sys.stdout.encoding, "replace") + b"\n")
-    sys.stdout.buffer.flush()
+    write(f"{printable(text)}\n")
+
+
+def write(output: str | bytes) -> None:
+    """To standard output, as it is."""
+    _write(sys.stdout, output)
+
+
+def _write(stream: TextIO, output: str | bytes) -> None:
+    """At once, and all of it: a signal can cut a long write short."""
+    rest = memoryview(output.encode(stream.encoding, "replace") if isinstance(output, str) else output)
+    while rest:
+        rest = rest[os.write(stream.fileno(), rest) :]

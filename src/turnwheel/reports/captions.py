@@ -45,9 +45,12 @@ def of_attempt(attempt: Attempt) -> str:
 
 
 def of_call(call: Call) -> str:
-    shell = _shell_result(call)
-    remark = f"exit {shell.exit_code}" if shell and shell.exit_code else shell and shell.status.replace("completed", "")
-    return joined(remark or call.status, call.seconds is not None and duration(call.seconds))
+    status, shell = call.status, _shell_result(call)
+    if shell and shell.exit_code:
+        status = f"exit {shell.exit_code}"
+    elif shell and shell.status != "completed":
+        status = shell.status
+    return joined(status, call.seconds is not None and duration(call.seconds))
 
 
 def output(call: Call) -> str:

@@ -18,12 +18,9 @@ def duration(seconds: float) -> str:
         return f"{seconds * 1000:.0f} ms"
     if seconds < 60:
         return f"{seconds:.1f} s"
-    minutes = seconds // 60
-    return (
-        f"{minutes:.0f} min {seconds % 60 // 1:.0f} s"
-        if minutes < 60
-        else f"{minutes // 60:.0f} h {minutes % 60:.0f} min"
-    )
+    if (minutes := seconds // 60) < 60:
+        return f"{minutes:.0f} min {seconds % 60 // 1:.0f} s"
+    return f"{minutes // 60:.0f} h {minutes % 60:.0f} min"
 
 
 def size(count: int) -> str:

@@ -10,9 +10,9 @@ from turnwheel.cli.chat.chat import Chat
 from turnwheel.cli.chat.drawing import Hanging, columns, duration, note, warning
 from turnwheel.cli.chat.menu import Menu, Option, Typed
 from turnwheel.cli.chat.opening import DeclinedError
-from turnwheel.cli.turns import own_sessions
+from turnwheel.cli.choosing import existing_session, own_sessions
 from turnwheel.core import events as e
-from turnwheel.core.errors import SessionNotFoundError, UsageError
+from turnwheel.core.errors import UsageError
 from turnwheel.core.model import DEFAULT_MODEL
 from turnwheel.core.store import SessionInfo
 from turnwheel.extensions.rewind.operation import Rewind
@@ -129,9 +129,7 @@ async def resume(chat: Chat, session_id: str) -> None:
             raise UsageError("This folder has no other session. `/resume ID` opens one from anywhere.")
         session_id = await chat.screen.pick(Menu("Which session?", options, "Type to search · Enter picks")) or ""
     if session_id:
-        if not (info := await chat.conversation.store.info(session_id)):
-            raise SessionNotFoundError(session_id)
-        await chat.enter(info)
+        await chat.enter(await existing_session(chat.conversation.store, session_id))
 
 
 def _about(info: SessionInfo) -> str:

@@ -22,9 +22,9 @@ from turnwheel.cli.chat.opening import DeclinedError, Opening
 from turnwheel.cli.chat.own_commands import OwnCommands
 from turnwheel.cli.chat.status import status_line
 from turnwheel.cli.chat.transcript import Transcript, spinner
+from turnwheel.cli.choosing import require_free
 from turnwheel.cli.setup import Flags, Setup
 from turnwheel.cli.terminal import is_dumb
-from turnwheel.cli.turns import require_free
 from turnwheel.core import events as e
 from turnwheel.core.ending import EndTurn
 from turnwheel.core.errors import TurnwheelError, UsageError, describe

@@ -6,8 +6,8 @@ from collections.abc import Awaitable, Callable
 from typing import Any, Literal, TypeVar
 
 from turnwheel.agent import Agent
+from turnwheel.cli.choosing import require_free
 from turnwheel.cli.setup import Setup
-from turnwheel.cli.turns import require_free
 from turnwheel.core import events as e
 from turnwheel.core.context import Occupancy, TurnContext
 from turnwheel.core.control import Control
@@ -164,10 +164,9 @@ class Conversation:
     # Looking at the agent between turns
 
     def latest_turn(self) -> TurnContext | None:
-        log = self._log
-        return (
-            TurnContext(self.agent.definition, log, None) if log and log.state.turn and log.state.definition else None
-        )
+        if self._log and self.state.turn and self.state.definition:
+            return TurnContext(self.agent.definition, self._log, None)
+        return None
 
     def occupancy(self) -> Occupancy | None:
         with contextlib.suppress(EndTurn):  # the session was switched to a model that the agent lacks

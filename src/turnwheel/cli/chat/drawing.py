@@ -107,9 +107,8 @@ def columns(rows: Iterable[Sequence[str]], *styles: str) -> Table:
 
 def output_rows(text: str) -> list[str]:
     """As a terminal would leave them: a carriage return starts its row again."""
-    return (
-        [printable(row.rstrip("\r").rpartition("\r")[2]) for row in text.rstrip().split("\n")] if text.strip() else []
-    )
+    rows = text.rstrip().split("\n") if text.strip() else []
+    return [printable(row.rstrip("\r").rpartition("\r")[2]) for row in rows]
 
 
 def excerpt(text: str, most: int, *, end: bool = True, style: str = "dim") -> RenderableType:

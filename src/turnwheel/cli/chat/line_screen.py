@@ -6,11 +6,14 @@ import contextlib
 import os
 import signal
 import sys
+from functools import partial
 from pathlib import Path
 
 from turnwheel.cli.chat.drawing import line
 from turnwheel.cli.chat.keys import Keyboard
 from turnwheel.cli.chat.screen import PROMPT, Screen, View
+from turnwheel.cli.signals import on_signal
+from turnwheel.cli.terminal import write
 
 _LOOK_SECONDS = 0.05
 
@@ -25,14 +28,13 @@ class LineScreen(Screen):
     async def run(self, keyboard: Keyboard) -> None:
         loop = asyncio.get_running_loop()
         loop.add_reader(0, self._read, keyboard)
-        loop.add_signal_handler(signal.SIGINT, self._interrupt, keyboard)
         try:
-            while True:
-                self._look(keyboard)
-                await asyncio.sleep(_LOOK_SECONDS)
+            with on_signal(signal.SIGINT, partial(self._interrupt, keyboard)):
+                while True:
+                    self._look(keyboard)
+                    await asyncio.sleep(_LOOK_SECONDS)
         finally:
             loop.remove_reader(0)
-            loop.remove_signal_handler(signal.SIGINT)
 
     def restore(self) -> None:
         rows = self._take_rows()
@@ -73,5 +75,4 @@ class LineScreen(Screen):
 
 def _write(text: str) -> None:
     with contextlib.suppress(OSError):
-        sys.stdout.buffer.write(text.encode(sys.stdout.encoding, "replace"))
-        sys.stdout.buffer.flush()
+        write(text)

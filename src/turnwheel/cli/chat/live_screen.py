@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import os
+import signal
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -25,6 +26,7 @@ from turnwheel.cli.chat.drawing import line
 from turnwheel.cli.chat.keys import Keyboard
 from turnwheel.cli.chat.menu import listing
 from turnwheel.cli.chat.screen import PROMPT, Screen, View, terminal_size
+from turnwheel.cli.signals import on_signal
 from turnwheel.cli.terminal import printable
 from turnwheel.core.errors import describe
 
@@ -116,7 +118,8 @@ class LiveScreen(Screen):
         self._app.key_bindings = keyboard.bindings()
         animation = asyncio.create_task(animate())
         try:
-            await self._app.run_async(set_exception_handler=False)
+            with on_signal(signal.SIGINT, self._app.key_processor.send_sigint):
+                await self._app.run_async(set_exception_handler=False, handle_sigint=False)
         finally:
             animation.cancel()
 

@@ -9,7 +9,6 @@ from functools import partial
 from pathlib import Path
 
 from turnwheel import __version__
-from turnwheel.cli import turns
 from turnwheel.cli.chat.changing import sessions_here
 from turnwheel.cli.chat.chat import Chat
 from turnwheel.cli.chat.drawing import line, note, warning
@@ -17,19 +16,22 @@ from turnwheel.cli.chat.keys import Keyboard
 from turnwheel.cli.chat.opening import DeclinedError
 from turnwheel.cli.chat.stray import caught_errors
 from turnwheel.cli.chat.typed import Interpreter
+from turnwheel.cli.choosing import earlier_session
 from turnwheel.cli.setup import Flags
+from turnwheel.cli.signals import call_soon
 from turnwheel.cli.stored import opened_store
+from turnwheel.cli.turns import EXIT_STATUS
 from turnwheel.core.copies import fork
 from turnwheel.core.store import SessionInfo
 from turnwheel.extensions.telemetry.settings import CHANNEL
 
-_SUSPENDED = turns.EXIT_STATUS["suspended"]
+_SUSPENDED = EXIT_STATUS["suspended"]
 
 
 async def chat(prompt: str | None, flags: Flags) -> int:
     CHANNEL.set("chat")
     async with opened_store() as store:
-        earlier = await turns.earlier_session(store, flags)
+        earlier = await earlier_session(store, flags)
         chat = Chat(store, flags)
         if earlier and flags.fork_session:
             earlier = await store.info(await fork(store, earlier, None, None))
@@ -49,7 +51,7 @@ async def _attend(chat: Chat, earlier: SessionInfo | None, prompt: str | None) -
         lambda _, context: chat.report(context.get("exception") or Exception(context["message"]))
     )
     for number in (signal.SIGTERM, signal.SIGHUP):
-        loop.add_signal_handler(number, chat.quit, _SUSPENDED)
+        signal.signal(number, lambda *_: call_soon(loop, partial(chat.quit, _SUSPENDED)))
     screen.print(line(("Turnwheel", "bold"), (f" {__version__} in {_short(Path.cwd())}", "dim")))
     chat.enqueue("", partial(_begin, chat, earlier))
     if prompt and prompt.strip():

@@ -18,8 +18,7 @@ from turnwheel.core.files import read_settings_file
 from turnwheel.core.state import TurnState
 from turnwheel.manifest import trust
 from turnwheel.manifest.home import home
-from turnwheel.manifest.layers import WORKSPACE_FILE, file_layers, merged
-from turnwheel.manifest.mcp_json import MCP_FILE
+from turnwheel.manifest.layers import WORKSPACE_FILE, file_layers, merged, workspace_layers
 from turnwheel.manifest.schema import Layer
 from turnwheel.models import connect
 from turnwheel.models.config import model_with_key
@@ -126,9 +125,6 @@ class Opening:
 
 def _untrusted(layers: list[Layer], workspace: Path, agent_file: Path | None) -> Iterator[tuple[Layer, list[str]]]:
     """The workspace's own files that need trust and lack it, each with the keys that need it."""
-    for index, layer in enumerate(layers):
-        path = Path(layer.source)
-        if path in (workspace / WORKSPACE_FILE, workspace / MCP_FILE) and path.resolve() != agent_file:
-            keys = list(trust.powers(layer.table, merged(each.table for each in layers[:index])))
-            if keys and not trust.holds(layer):
-                yield layer, keys
+    for layer, keys in workspace_layers(layers, workspace):
+        if keys and Path(layer.source).resolve() != agent_file and not trust.holds(layer):
+            yield layer, keys

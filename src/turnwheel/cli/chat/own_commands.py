@@ -41,10 +41,8 @@ class OwnCommands:
         finally:
             self._running = None
             status = command.exit.result() if command.exit.done() and not command.interrupted else None
-            how, output = (
-                "stopped" if status is None else f"exit {status}",
-                command.take().fitted(MAX_OUTPUT_BYTES).text,
-            )
+            how = "stopped" if status is None else f"exit {status}"
+            output = command.take().fitted(MAX_OUTPUT_BYTES).text
             rows = [Hanging("  │ ", Verbatim(plain(row)), "dim", repeat=True) for row in output_rows(output)]
             self._transcript.print(call.row("!", "green" if status == 0 else "red", [how] * (status != 0)), *rows)
             self.unsent.append(

@@ -13,6 +13,7 @@ from turnwheel.cli.chat.draft import Suggestion
 from turnwheel.cli.chat.drawing import Hanging, columns, line
 from turnwheel.cli.chat.screen import PROMPT
 from turnwheel.core.errors import UsageError
+from turnwheel.tools.skills import Skill
 
 _SLASH = re.compile(r"/([\w.:-]+)(?:\s+(.*))?", re.DOTALL)
 
@@ -58,10 +59,15 @@ COMMANDS = {
 _ALIASES = {"exit": "quit", "clear": "new"}
 
 
+def _skills(chat: Chat) -> dict[str, Skill]:
+    """By the names that they are typed with."""
+    return {name.replace(" ", "-"): skill for name, skill in chat.conversation.skills.items()}
+
+
 def _names(chat: Chat) -> dict[str, str]:
     """Of commands, and of the skills that they do not hide."""
     commands = {f"/{name}": each.summary for name, each in COMMANDS.items()}
-    skills = {f"/{name.replace(' ', '-')}": skill.description for name, skill in chat.conversation.skills.items()}
+    skills = {f"/{name}": skill.description for name, skill in _skills(chat).items()}
     return commands | {name: about for name, about in skills.items() if name not in commands}
 
 
@@ -100,9 +106,7 @@ class Interpreter:
     async def _call_skill(self, name: str, text: str, when: When) -> None:
         chat = self._chat
         await chat.conversation.rehearse()  # it may have been written or changed since
-        if skill := next(
-            (each for each in chat.conversation.skills.values() if each.name.replace(" ", "-") == name), None
-        ):
+        if skill := _skills(chat).get(name):
             body = f"Follow this skill. Its files are in {skill.folder}.\n\n{skill.body}"
             await chat.send(text, when, attached(f"skill {name}", body))
             return

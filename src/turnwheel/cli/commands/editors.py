@@ -21,9 +21,9 @@ def acp(**flags: Any) -> int:
 @session_argument
 def forget_harness(session_id: str) -> int:
     """Make an acp: model begin a new session of its own, as when it has lost the one that it had."""
-    from turnwheel.cli import acp
+    from turnwheel.cli import stored
 
-    return wait(acp.forget_harness(session_id))
+    return wait(stored.forget_harness(session_id))
 
 
 ALL = (acp, forget_harness)

@@ -1,0 +1,45 @@
+"""Which stored session a command means, and whether it may be taken up."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from turnwheel.core.errors import SessionBusyError, SessionNotFoundError, UsageError
+from turnwheel.core.store import SessionInfo, Store
+
+if TYPE_CHECKING:
+    from turnwheel.cli.setup import Flags
+
+
+async def earlier_session(store: Store, flags: "Flags") -> SessionInfo | None:
+    if sum(map(bool, (flags.session_id, flags.resume, flags.latest))) > 1:
+        raise UsageError("Choose one of --session-id, --resume and --continue.")
+    if flags.resume is not None:
+        return await existing_session(store, flags.resume)
+    if flags.latest:
+        if latest := next(iter(await own_sessions(store, Path.cwd().resolve())), None):
+            return latest
+        raise UsageError("This folder has no session to continue. Leave out --continue to start one.")
+    info = await store.info(flags.session_id) if flags.session_id else None
+    if flags.fork_session and info is None:
+        raise UsageError("--fork-session needs a session to copy. Name one with --resume ID or --continue.")
+    return info
+
+
+async def own_sessions(store: Store, workspace: Path) -> list[SessionInfo]:
+    """The user's in that folder, latest first. A child is its parent's, and one with an owner is a server's."""
+    stored = await store.sessions()
+    return [info for info in stored if info.workspace == str(workspace) and not (info.is_child or info.owner)]
+
+
+async def existing_session(store: Store, session_id: str) -> SessionInfo:
+    if info := await store.info(session_id):
+        return info
+    raise SessionNotFoundError(session_id)
+
+
+def require_free(info: SessionInfo) -> None:
+    """The session would refuse too, but only after this run had replaced its owner's settings."""
+    if info.is_child:
+        raise UsageError(f"Session {info.id!r} is a child, and runs only under its parent, {info.parent!r}.")
+    if info.state == "running" and not info.interrupted:
+        raise SessionBusyError(info.id)
