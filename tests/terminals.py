@@ -43,11 +43,12 @@ class Terminal:
         self._master, self._slave = os.openpty()
         self._screen = _Screen(columns, rows)
         self._stream, self._lock, self._closing = pyte.ByteStream(self._screen), threading.Lock(), False
-        self.raw, self._text = b"", (0, "")
+        self.raw, self._unshown, self._text = b"", b"", (0, "")
         self.resize(columns, rows)
         self._modes = termios.tcgetattr(self._slave)
         # Like xterm, the emulator cuts long rows when it is narrowed.
         own = {"TERM": "xterm-256color", "XTERM_VERSION": "pyte", "NO_COLOR": "", "PYTHONUTF8": "1", "SHELL": "/bin/sh"}
+        own["PYTHONUNBUFFERED"] = ""  # as users have it
         opening = f'exec "$@" <>{os.ttyname(self._slave)} >&0 2>&0'  # which makes it the controlling terminal
         command = ["/bin/sh", "-c", opening, "sh", sys.executable, "-m", "turnwheel", *map(str, arguments)]
         self.child = subprocess.Popen(command, cwd=cwd, env=os.environ | own | environment, start_new_session=True)
@@ -56,14 +57,16 @@ class Terminal:
 
     def _read(self):
         """Like a terminal with synchronized output, it shows no part of a frame."""
-        data = b""
-        while (ready := select.select([self._master], [], [], 0.02)[0]) or not self._closing:
-            data += os.read(self._master, 65536) if ready else b""
-            if data and data.rfind(b"\x1b[?2026h") <= data.rfind(b"\x1b[?2026l"):
+        while True:
+            closing = self._closing  # noted first, so that whatever was written before it is still read
+            if select.select([self._master], [], [], 0 if closing else 0.02)[0]:
+                self._unshown += os.read(self._master, 65536)
+            elif closing:
+                return
+            if self._unshown and self._unshown.rfind(b"\x1b[?2026h") <= self._unshown.rfind(b"\x1b[?2026l"):
                 with self._lock:
-                    self._stream.feed(data)
-                    self.raw, data = self.raw + data, b""
-        assert not data, "a frame was left open"
+                    self._stream.feed(self._unshown)
+                    self.raw, self._unshown = self.raw + self._unshown, b""
 
     def _cells(self):
         with self._lock:
@@ -116,6 +119,7 @@ class Terminal:
         code = self.child.wait(60)
         self._stop_reading()
         assert code == status, self.text
+        assert not self._unshown, "a frame was left open"
         assert "Traceback" not in self.text, self.text
         assert termios.tcgetattr(self._slave) == self._modes
         for changed, restored in (("2004h", "2004l"), ("25l", "25h"), ("7l", "7h")):

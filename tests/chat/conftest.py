@@ -1,4 +1,5 @@
 import pytest
+from commands import inline  # noqa: F401 - a fixture
 from terminals import IDLE, Terminal
 
 

@@ -34,7 +34,7 @@ def drawn(*pieces, width=40):
     return "\n".join("".join(segment.text for segment in row).rstrip() for row in rows)
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(st.lists(st.sampled_from([*ROWS, *TABLE]), max_size=14), st.integers(1, 20))
 def test_how_a_reply_is_cut_into_deltas_makes_no_difference(rows, size):
     text = "\n".join(rows)

@@ -7,7 +7,8 @@ import signal
 import threading
 
 import pytest
-from helpers import HOLD, shell
+from commands import held
+from helpers import shell
 from terminals import DOWN, ENTER, IDLE, control
 
 from turnwheel.testing.script import Reply
@@ -15,16 +16,15 @@ from turnwheel.testing.script import Reply
 
 @pytest.mark.parametrize(("choice", "ending"), [("1", "Finished."), ("2", "Cancelled")])
 def test_a_crashed_session_is_explained(chat, cli, provider, work, choice, ending):
-    seen = provider.script(shell(f"echo x >> count; {HOLD}"), "Finished.")
+    seen = provider.script(held("echo x >> count"), "Finished.")
     process = cli.start("Pay once")
     cli.until_held()
     process.kill()
     if choice == "1":
         term = chat("-c", ready="Finish that turn?")
     else:
-        term = (
-            chat(ready="has an unfinished turn").press("/resume", ENTER).expect("interrupted", "Type to").press(ENTER)
-        )
+        term = chat(ready="has an unfinished turn")
+        term.press("/resume", ENTER).expect("interrupted", "Type to").press(ENTER)
     term.expect("› Pay once", "The process died", "Run echo x", "will not run again", "1. Finish it")
     assert len(seen) == 1
     term.press(choice).expect("outcome unknown", ending, IDLE)
@@ -32,7 +32,7 @@ def test_a_crashed_session_is_explained(chat, cli, provider, work, choice, endin
 
 
 @pytest.mark.parametrize("how", ["quit", "terminate", "hang up"])
-def test_leaving_suspends_the_turn(chat, cli, provider, how):
+def test_leaving_suspends_the_turn(chat, inline, provider, how):
     provider.script(Reply("So far", hold=threading.Event()))
     term = chat("Go", ready="So far")
     if how == "quit":
@@ -43,7 +43,7 @@ def test_leaving_suspends_the_turn(chat, cli, provider, how):
     else:
         term.hang_up()
         assert term.child.wait(60) == 143
-    assert [each["state"] for each in json.loads(cli("sessions", "--json").stdout)] == ["suspended"]
+    assert [each["state"] for each in json.loads(inline("sessions", "--json").stdout)] == ["suspended"]
 
 
 def test_what_is_typed_before_it_is_ready_is_sent(chat, provider):
@@ -54,14 +54,14 @@ def test_what_is_typed_before_it_is_ready_is_sent(chat, provider):
 
 
 def test_a_dumb_terminal_gets_the_chat_line_by_line(chat, cli, provider, work):
-    seen = provider.script(["I **will**.\x1b[2J", shell("touch no")], shell(HOLD), "Again.")
+    seen = provider.script(["I **will**.\x1b[2J", shell("touch no")], held(), "Again.")
     term = chat(mode="ask", ready="›", TERM="dumb").press("Go", ENTER)
     term.expect("I will.", "│ touch no", "1. Yes, once", "Ctrl-C cancels", "›").press("Not that", ENTER)
     term.expect("refused", "Not that", "1. Yes, once", "›").press("1", ENTER)
     cli.until_held()
     term.press(control("c")).expect("Cancelled").press("/cost", ENTER, "/nonesuch", ENTER)
     term.expect("Input tokens", "Not sent: /nonesuch").press("More", ENTER).expect("Again.", "›")
-    term.press(control("d")).wait().expect("Go on with: turnwheel -r ")
+    term.press(control("c")).expect("Ctrl-C again quits").press(control("d")).wait().expect("Go on with: turnwheel -r ")
     assert (b"\x1b" in term.raw, (work / "no").exists(), seen[-1].texts("user")[-1]) == (False, False, "More")
 
 
@@ -71,12 +71,11 @@ def test_the_first_run_with_no_key_explains_the_choices(terminal):
     if importlib.util.find_spec("xllamacpp"):
         term.say("", "To keep this choice").expect(IDLE, "local · workspace-write").press(control("d")).wait()
     else:  # as after a plain `./dev test`
-        term.press(ENTER).expect("needs the `local` extra", "Enter picks").press(DOWN).expect("▸ 2. Leave").press(
-            ENTER
-        ).wait(2)
+        term.press(ENTER).expect("needs the `local` extra", "Enter picks")
+        term.press(DOWN).expect("▸ 2. Leave").press(ENTER).wait(2)
 
 
-def test_an_untrusted_manifest_is_shown_and_asked_about(chat, cli, provider, work):
+def test_an_untrusted_manifest_is_shown_and_asked_about(chat, inline, provider, work):
     (work / "turnwheel.toml").write_text('[[hooks.UserPromptSubmit]]\ncommand = "touch hooked"\n')
     provider.script(then="Done.")
 
@@ -88,7 +87,7 @@ def test_an_untrusted_manifest_is_shown_and_asked_about(chat, cli, provider, wor
     asked().press("2").expect("Done.", IDLE).say("/new", "a new session")
     assert (work / "hooked").exists()
     asked().press("1").expect("Done.")
-    cli.run("Go")
+    assert "ok   settings" in inline("doctor", status=1).stdout  # it fails for want of a model
 
 
 def test_bad_settings_end_it_with_the_cause(terminal):

@@ -1,4 +1,5 @@
 # ruff: noqa: RUF001 - the chat's own prompt mark
+import json
 import threading
 
 from helpers import shell
@@ -32,7 +33,7 @@ def test_once_always_and_no_with_a_reason(chat, provider, work):
     assert seen[-1].results[-1] == "The second"
 
 
-def test_an_approval_is_not_given_by_accident(chat, cli, provider, work):
+def test_an_approval_is_not_given_by_accident(chat, provider, work):
     held = Reply("Wait.", [shell("touch first")], hold=(arriving := threading.Event()))
     seen = provider.script(held, shell("touch second"), shell("touch third"), "Done.")
     term = chat("--session-id", "s", mode="ask").press("Go", ENTER).expect("Wait.").press("Use ").expect("› Use")
@@ -46,12 +47,13 @@ def test_an_approval_is_not_given_by_accident(chat, cli, provider, work):
     assert [path.name for path in work.iterdir()] == ["third"]
 
 
-def test_a_change_too_long_for_a_diff_is_still_shown_whole(chat, cli, provider):
+def test_a_change_too_long_for_a_diff_is_still_shown_whole(chat, inline, provider):
     content = "".join(f"{number:099}\n" for number in range(250))
     provider.script(call("write_file", path="big.txt", content=content), "Left alone.")
     term = chat("--session-id", "s", mode="ask", columns=120).press("Go", ENTER).expect("Write this file?", MENU)
     assert all(row in term.text for row in content.split())
 
-    (question,) = [line for line in cli("export", "s").lines if line["type"] == "question"]
-    cli("answer", "s", question["id"], "deny")
+    stored = map(json.loads, inline("export", "s").stdout.splitlines())
+    (question,) = [entry for entry in stored if entry["type"] == "question"]
+    inline("answer", "s", question["id"], "deny")
     term.expect("refused", "Left alone.", IDLE)

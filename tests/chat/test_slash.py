@@ -1,7 +1,8 @@
 # ruff: noqa: RUF001 - the chat's own prompt mark
 import json
 
-from helpers import processes_in, shell, wait_for
+import psutil
+from helpers import shell, wait_for
 from terminals import ENTER, ESC, IDLE, TAB, UP, control
 
 from turnwheel.testing import call
@@ -10,7 +11,7 @@ from turnwheel.testing.script import Error
 COMMANDS = "help model mode compact context cost diff rewind fork resume new export tools ps quit"
 
 
-def test_before_the_first_turn_nothing_is_sent_or_stored(chat, cli, provider):
+def test_before_the_first_turn_nothing_is_sent_or_stored(chat, inline, provider):
     term = chat().say("/help", "Ctrl-J")
     assert all(f"/{name} " in term.text for name in COMMANDS.split())
     term.press("/con").expect("▸ /context").say("", "of 74,999", "Instructions", "Tools (")
@@ -20,10 +21,9 @@ def test_before_the_first_turn_nothing_is_sent_or_stored(chat, cli, provider):
     term.say("/model openai-chat:other", "from the next request")
     term.say(f"/mode re{TAB}", "The mode is read-only").expect(IDLE, "openai-chat:other · read-only")
     term.press("/mode", ENTER).expect("Which mode?").press(ESC).expect(IDLE).say("/new now", "takes nothing")
-    term.press("/rewnid", ENTER).expect("the nearest is /rewind", "› /rewnid").press(
-        control("c"), "/quit", ENTER
-    ).wait()
-    assert (provider.requests, json.loads(cli("sessions", "--json").stdout)) == ([], [])
+    term.press("/rewnid", ENTER).expect("the nearest is /rewind", "› /rewnid")
+    term.press(control("c"), "/quit", ENTER).wait()
+    assert (provider.requests, json.loads(inline("sessions", "--json").stdout)) == ([], [])
 
 
 def test_diff_rewind_and_export(chat, provider, work):
@@ -56,9 +56,8 @@ def test_sessions_and_models(chat, provider):
     seen = provider.script("Alpha " * 900, "Beta.", "Gamma.", Error(401, "No."), "Delta.", "Summary.", "Epsilon.")
     term = chat("--session-id", "s").say("About apples", "Alpha")
     term.say("/fork", "a copy").say("In the copy", "Beta.")
-    term.say("/model openai-chat:kept", "openai-chat:kept from").say("/new", "a new session").say(
-        "About pears", "Gamma."
-    )
+    term.say("/model openai-chat:kept", "openai-chat:kept from").say("/new", "a new session")
+    term.say("About pears", "Gamma.")
     assert (seen[-1].model, seen[-1].texts("user")) == ("kept", ["About pears"])
 
     term.say("/resume s", "Session s, with 1 turn", "About apples", "Alpha")
@@ -81,5 +80,9 @@ def test_a_skill_is_called_by_name_and_a_command_is_stopped(chat, provider, work
     assert "Use port 8123." in seen[0].texts("user")[-1]
     assert "8123" not in term.text
 
+    def is_sleeping():
+        return {"name": "sleep", "cwd": str(work)} in (each.info for each in psutil.process_iter(["name", "cwd"]))
+
+    wait_for(is_sleeping)
     term.press("/ps", ENTER).expect("Stop exec sleep 600").press(UP).say("", "Stopped exec sleep 600")
-    wait_for(lambda: all(each.name() != "sleep" for each in processes_in(work)))
+    wait_for(lambda: not is_sleeping())

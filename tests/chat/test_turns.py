@@ -2,9 +2,11 @@
 """What a turn looks like, and how it is controlled while it runs."""
 
 import re
+import signal
 import threading
 
-from helpers import HOLD, PNG, shell
+from commands import held
+from helpers import PNG, shell
 from terminals import BACKSPACE, ENTER, ESC, IDLE, TAB, UP, control, pasted
 
 from turnwheel.testing import call
@@ -18,7 +20,7 @@ def test_a_task_is_shown_as_it_happens(chat, provider, work):
         Reply("First **look**.\n\nThen mend", [plan], hold=(streaming := threading.Event())),
         [call("read_file", path="a.py"), call("edit_file", path="a.py", old="3", new="2")],
         Error(503, "Too busy.", headers={"retry-after": "0"}),
-        shell(f"echo $((6 * 7))nd; {HOLD}; exit 3"),
+        held("echo $((6 * 7))nd", "exit 3"),
         "All *done*.",
     )
     term = chat("Mend a.py", ready="Then mend").expect("Mend a.py", "First look.", "Then mend", "Working")
@@ -36,7 +38,7 @@ def test_a_task_is_shown_as_it_happens(chat, provider, work):
 
 
 def test_enter_steers_tab_queues_and_escape_hands_back_what_was_unread(chat, cli, provider, work):
-    seen = provider.script(shell(HOLD), "Steered.", "Second turn.", Reply("Half a th", hold=threading.Event()))
+    seen = provider.script(held(), "Steered.", "Second turn.", Reply("Half a th", hold=threading.Event()))
     term = chat().press("Go", ENTER)
     cli.until_held()
     term.press("@nowhere", TAB, control("c"), "Later", TAB, "Now", ENTER).expect("queued: Later", "steer: Now")
@@ -47,7 +49,8 @@ def test_enter_steers_tab_queues_and_escape_hands_back_what_was_unread(chat, cli
     term.press("Third", ENTER).expect("Half a th").press("Unread", ENTER).expect("steer: Unread")
     term.press(ESC).expect("Half a th", "Cancelled", "› Unread")
     assert (len(seen), term.text.count("Half a th")) == (4, 1)
-    term.press(control("c"), control("c")).expect("Ctrl-C again").press(control("c")).wait()
+    term.child.send_signal(signal.SIGINT)  # as Ctrl-C does, it clears the input
+    term.expect("Cancelled", IDLE).press(control("c"), control("c")).wait()
 
 
 def test_typing(chat, provider, work, monkeypatch):
@@ -64,9 +67,8 @@ def test_typing(chat, provider, work, monkeypatch):
     assert seen[-1].texts("user")[-1] == "a\nb\nc\n[redacted-key]"
 
     long = "".join(f"row {number}\r" for number in range(50))
-    term.press(pasted("/quit\r!touch ran\r\x1b[31m"), pasted(long), pasted(long), BACKSPACE).expect(
-        "[paste 1: 50 lines]"
-    )
+    term.press(pasted("/quit\r!touch ran\r\x1b[31m"), pasted(long), pasted(long), BACKSPACE)
+    term.expect("[paste 1: 50 lines]")
     assert len(seen) == 1
     term.press(control("c"), "See: ", pasted(long)).say("", "Reply 2.")
     assert seen[-1].texts("user")[-1] == "See: " + long.replace("\r", "\n").strip()
@@ -87,7 +89,7 @@ def test_typing(chat, provider, work, monkeypatch):
 
     term = chat().press("Wh").expect("› Wh").press(control("c"), control("r"), "redacted").expect("search history")
     term.press(ENTER).expect("› a", "[redacted-key]")
-    term.press(control("c")).expect(IDLE).press(UP, control("c")).expect(IDLE)
+    term.press(control("c")).expect(IDLE).press(UP).expect("› a", "[redacted-key]")  # what Ctrl-C cleared
 
 
 def test_outside_text_stays_text_in_a_narrow_window_without_colour(chat, provider):
@@ -109,7 +111,7 @@ def test_scripts_and_children_are_nested(chat, provider, work):
     def step(seen):
         task = seen.texts("user")[0]
         if task.startswith("Survey"):
-            return "Nothing odd." if seen.results else shell(HOLD)
+            return "Nothing odd." if seen.results else held()
         script = "for _ in range(20):\n    read_file(path='a.txt')\nprint('all read')"
         return [call("run_code", code=script), call("delegate", task="Survey it"), "Over."][min(2, len(seen.results))]
 

@@ -71,33 +71,34 @@ def test_a_mistake_is_named_with_its_file_and_line(work, text, message):
     [
         '[model]\nbase_url = "http://127.0.0.1:1"',
         '[alternates.a]\nname = "openai:x"\napi_key_env = "AWS_SECRET"',
+        '[model]\nfallback = ["local:weights.gguf"]',
         '[permissions]\nmode = "full"',
         '[permissions]\nallow = ["exec_command"]',
         "[permissions]\nask = []",
         "[limits]\nsteps = 10",
     ],
 )
-def test_a_workspace_widens_nothing_until_that_content_is_trusted(cli, work, text):
+def test_a_workspace_widens_nothing_until_that_content_is_trusted(cli, inline, work, text):
     cli.configure('[model]\nname = "openai:x"\n[limits]\nsteps = 9\n[permissions]\nask = ["write_file"]')
     (work / "turnwheel.toml").write_text(text)
     with pytest.raises(UsageError, match="is not trusted"):
         settings()
     once = settings(trust=True)
-    cli("trust")
+    inline("trust")
     assert settings() == once
     (work / "turnwheel.toml").write_text(f'instructions = "New."\n{text}')
     with pytest.raises(UsageError, match="has changed since"):
         settings()
 
 
-async def test_from_file_builds_what_the_command_line_would(cli, provider, work):
+async def test_from_file_builds_what_the_command_line_would(cli, inline, provider, work):
     model = f'[model]\nname = "openai-chat:m"\nbase_url = "{provider.base_url()}"'
     (work / "agent.toml").write_text(f'instructions = "Be exact."\ntools = ["grep"]\n{model}')
     requests = provider.script(then="Done.")
     await Agent.from_file("agent.toml").run("Go.", session_id="python")
     cli("run", "Go.", "--agent", "agent.toml")
     assert requests[0].prefix() == requests[1].prefix()
-    assert (list(requests[0].tools), "python" in cli("sessions").stdout) == (["grep"], True)
+    assert (list(requests[0].tools), "python" in inline("sessions").stdout) == (["grep"], True)
 
 
 def test_a_key_written_in_a_header_is_not_stored_but_resume_finds_it(cli, provider):

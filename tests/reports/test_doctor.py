@@ -1,14 +1,12 @@
 import json
-import os
-import signal
 from decimal import Decimal
 
 import pytest
-from helpers import HOLD, shell
+from commands import held
 from plain_mcp import Plain
 
 from turnwheel import Agent, Price, Usage
-from turnwheel.reports.diagnosis import MANY_STEPS, diagnose
+from turnwheel.reports.diagnosis import diagnose
 from turnwheel.reports.recording import load
 from turnwheel.testing import Error, Raw, Reply, ScriptedModel, call
 
@@ -45,11 +43,16 @@ async def findings(*steps, model=None, **options):
         (reads("z", *"abc" * 3), {}, ["loop"]),
         (reads(*"ab" * 2, "a"), {}, []),
         (reads("a"), {"limits": {"steps": 2}}, ["too_many_steps"]),
-        (reads(*map(str, range(MANY_STEPS))), {}, ["too_many_steps"]),
     ],
 )
 async def test_each_fault_is_found_and_ordinary_work_is_not(steps, options, expected):
     assert [each.code for each in await findings(*steps, **options)] == expected
+
+
+async def test_a_long_turn_is_found_even_within_its_limit(monkeypatch):
+    monkeypatch.setattr("turnwheel.reports.diagnosis.MANY_STEPS", 3)
+    assert await findings(*reads("a", "b")) == []
+    assert [each.code for each in await findings(*reads("a", "b", "c"))] == ["too_many_steps"]
 
 
 async def test_a_cache_break_has_its_cost():
@@ -72,26 +75,25 @@ async def test_a_childs_faults_are_its_parents_too():
     assert (found.code, found.session_id != "s", "It is locked." in found.message) == ("no_answer", True, True)
 
 
-def test_a_crash_and_a_lost_result_from_the_command_line(cli, reader, provider, work):
-    provider.script("Hello.", shell(HOLD), "Done.")
+def test_a_crash_and_a_lost_result_from_the_command_line(cli, inline, provider, work):
+    provider.script("Hello.", held(), "Done.")
     cli.run("Hello.")
-    clean = cli("doctor", "s")
+    clean = inline("doctor", "s")
     assert (clean.stdout, clean.stderr) == ("", "")
     process = cli.start("Go.")
     cli.until_held()
-    os.kill(process.child.pid, signal.SIGKILL)
-    process.wait(None)
-    assert reader("doctor", "s", status=1).stdout.startswith("interrupted (turn 2)\n")
+    process.kill()
+    assert inline("doctor", "s", status=1).stdout.startswith("interrupted (turn 2)\n")
     cli.resume()
-    assert [each["code"] for each in json.loads(reader("doctor", "s", "--json", status=1).stdout)] == [
+    assert [each["code"] for each in json.loads(inline("doctor", "s", "--json", status=1).stdout)] == [
         "call_without_result"
     ]
-    lines = [line for line in reader("export", "s").stdout.splitlines(True) if '"tool_finished"' not in line]
+    lines = [line for line in inline("export", "s").stdout.splitlines(True) if '"tool_finished"' not in line]
     (work / "holed.jsonl").write_text("".join(lines))
-    assert "The log has no result" in reader("doctor", reader("import", "holed.jsonl").stdout.strip(), status=1).stdout
+    assert "The log has no result" in inline("doctor", inline("import", "holed.jsonl").stdout.strip(), status=1).stdout
 
 
-def test_the_setup_is_checked_with_its_keys_and_servers_and_only_once_trusted(cli, work, tmp_path, monkeypatch):
+def test_the_setup_is_checked_with_its_keys_and_servers_and_only_once_trusted(inline, work, tmp_path, monkeypatch):
     monkeypatch.setenv("ANTHROPIC_API_KEY", key := "sk-ant-0123456789abcdef")
     server = Plain(tmp_path / "server").offer("one", "two")
     (work / "turnwheel.toml").write_text(
@@ -99,8 +101,8 @@ def test_the_setup_is_checked_with_its_keys_and_servers_and_only_once_trusted(cl
         '[mcp.absent]\ncommand = "no-such-program"\n'
         f"[mcp.good]\ncommand = {json.dumps(server.stdio()['command'])}\nargs = {json.dumps(server.stdio()['args'])}\n"
     )
-    assert ("FAIL settings" in cli("doctor", status=1).stdout, server.heard("tools/list")) == (True, [])
-    printed = cli("doctor", "--trust", "--json", status=1).stdout
+    assert ("FAIL settings" in inline("doctor", status=1).stdout, server.heard("tools/list")) == (True, [])
+    printed = inline("doctor", "--trust", "--json", status=1).stdout
     checks = {each["check"]: each for each in json.loads(printed)}
     assert [name for name, each in checks.items() if not each["ok"]] == ["alternates.fast", "mcp.absent"]
     assert (checks["mcp.good"]["detail"], checks["keys"]["detail"]) == ("2 tools", "found in ANTHROPIC_API_KEY")

@@ -6,7 +6,8 @@ import time
 from pathlib import Path
 
 import pytest
-from helpers import HOLD, every_wire, shell
+from commands import held
+from helpers import every_wire, shell
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
@@ -33,12 +34,12 @@ def team(store, *steps, **options):
     return Agent(model, members={"scout": scout}, store=store, **options)
 
 
-async def test_a_timeline_has_steps_calls_refusals_retries_figures_and_children(cli, reader, work):
+async def test_a_timeline_has_steps_calls_refusals_retries_figures_and_children(cli, inline, work):
     calls = [call("write_file", path="a.txt", content="one\n"), shell("rm -r ."), shell(FAILING)]
     steps = Error(529, "Busy"), Reply("", calls, usage=Usage(1000, 10, 800)), "Nine\x1b[2J.\nstep 9"
     rules = {"mode": "full", "deny": ["exec_command(rm:*)"]}
     await team(cli.home / "sessions.db", *steps, workspace=work, permissions=rules).run("Count birds.", session_id="s")
-    text = reader("show", "s").stdout
+    text = inline("show", "s").stdout
     for line in (
         "\n      child scout · ",
         "\n          │ Nine herons.\n",
@@ -50,19 +51,19 @@ async def test_a_timeline_has_steps_calls_refusals_retries_figures_and_children(
         "\n  completed · 4 steps · ",
     ):
         assert line in text
-    assert "│ +one" in reader("show", "s", "--full").stdout
+    assert "│ +one" in inline("show", "s", "--full").stdout
 
-    timeline = json.loads(reader("show", "s", "--json").stdout)
+    timeline = json.loads(inline("show", "s", "--json").stdout)
     (turn,) = timeline["items"]
     first, _, third, _ = (item for item in turn["items"] if item["type"] == "step")
     assert [each["status"] for each in third["calls"]] == ["ok", "refused", "ok"]
     assert first["calls"][0]["children"][0]["timeline"]["items"][0]["result"]["text"] == "Nine herons."
     assert (timeline["cost_usd"], timeline["usage"]) == (turn["result"]["cost_usd"], turn["result"]["usage"])
 
-    assert [each["id"] for each in json.loads(reader("sessions", "--json").stdout)] == ["s"]
-    assert "[child of s]" in reader("sessions", "--children").stdout
-    assert "answered: Nine herons.\n" in reader("sessions", "HERONS", "a.txt").stdout
-    assert reader("sessions", "herons", "egrets", "--json").stdout == "[]\n"
+    assert [each["id"] for each in json.loads(inline("sessions", "--json").stdout)] == ["s"]
+    assert "[child of s]" in inline("sessions", "--children").stdout
+    assert "answered: Nine herons.\n" in inline("sessions", "HERONS", "a.txt").stdout
+    assert inline("sessions", "herons", "egrets", "--json").stdout == "[]\n"
 
 
 async def test_an_export_takes_children_and_their_children_along():
@@ -158,16 +159,16 @@ async def test_captured_bodies_are_exact_and_take_little_room(provider, wire):
     assert sum(map(len, blobs)) < 2 * len(bodies[-1])
 
 
-def test_show_prints_a_request_exactly_if_captured_and_else_rebuilds_it(cli, reader, provider, monkeypatch):
+def test_show_prints_a_request_exactly_if_captured_and_else_rebuilds_it(cli, inline, provider, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", key := "sk-test-0123456789abcdef")
     requests = provider.script("One.", "Two.")
     cli.run("First.")
     cli.run("Second.", "--set", "telemetry.capture=true", "--set", f'model.extra_body.note="{key}"')
-    rebuilt = reader("show", "s", "--request", 1)
+    rebuilt = inline("show", "s", "--request", 1)
     assert "hashes match" in rebuilt.stderr
     assert json.loads(rebuilt.stdout)["instructions"] == requests[0].body["messages"][0]["content"]
-    assert json.loads(reader("show", "s", "--request", 2).stdout) == requests[1].body | {"note": "[redacted-key]"}
-    assert "made 2 requests" in reader("show", "s", "--request", 3, status=2).stderr
+    assert json.loads(inline("show", "s", "--request", 2).stdout) == requests[1].body | {"note": "[redacted-key]"}
+    assert "made 2 requests" in inline("show", "s", "--request", 3, status=2).stderr
 
 
 async def test_hashes_tell_which_part_of_a_request_changed():
@@ -186,7 +187,7 @@ def room(folder):
     return sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
 
 
-async def test_delete_takes_children_blobs_and_snapshots_but_leaves_what_others_need(cli, reader, work):
+async def test_delete_takes_children_blobs_and_snapshots_but_leaves_what_others_need(cli, inline, work):
     def noise() -> str:
         (work / "big.bin").write_bytes(os.urandom(2**20))
         return os.urandom(2**20).hex()
@@ -203,34 +204,34 @@ async def test_delete_takes_children_blobs_and_snapshots_but_leaves_what_others_
         for path in cli.home.rglob("*"):
             os.utime(path, (time.time() - 60,) * 2)
         assert room(cli.home) > 3 * 2**20
-        reader("delete", "big", "absent", status=2)
-        reader("delete", "big")
+        inline("delete", "big", "absent", status=2)
+        inline("delete", "big")
         assert (room(cli.home) < 2**19, [info.id for info in await other.store.sessions()]) == (True, ["other"])
         await other.rewind(await other.session("other"), 1)
     assert (work / "a.txt").read_text() == "mine"
 
 
-async def test_prune_leaves_what_is_recent_running_or_unfinished(cli, reader, provider):
+async def test_prune_leaves_what_is_recent_running_or_unfinished(cli, inline, provider):
     store = cli.home / "sessions.db"
     await team(store, "Done.").run("Go.", session_id="done")
     asking = Agent(ScriptedModel(call("ask_user", question="Which?")), builtin_tools=["ask_user"], store=store)
     await asking.run("Go.", session_id="waiting")
-    provider.script(Reply("", [shell(HOLD)], usage=Usage(1000, 0)))
+    provider.script(Reply("", [held()], usage=Usage(1000, 0)))
     cli.start("Go.", "--set", "model.price={input=10, output=10}", session="running")
     cli.until_held()
-    assert json.loads(reader("sessions", "--json").stdout)[0]["cost_usd"] == 0.01
+    assert json.loads(inline("sessions", "--json").stdout)[0]["cost_usd"] == 0.01
 
     async def left():
         return sorted(info.parent or info.id for info in await asking.store.sessions())
 
     async with asking:
         assert await prune(asking.store, 3600, unfinished=True, dry_run=False) == []
-        assert "\ndone " in reader("prune", "--older-than", "0", "--dry-run").stdout
+        assert "\ndone " in inline("prune", "--older-than", "0", "--dry-run").stdout
         assert await left() == ["done", "done", "running", "waiting"]
-        assert "Deleted 1 session and 1 child." in reader("prune", "--older-than", "0s").stderr
+        assert "Deleted 1 session and 1 child." in inline("prune", "--older-than", "0s").stderr
         assert await left() == ["running", "waiting"]
         await prune(asking.store, 0, unfinished=True, dry_run=False)
         with pytest.raises(SessionBusyError):
             await asking.delete("running")
         assert await left() == ["running"]
-    assert "such as 30d" in reader("prune", "--older-than", "30", status=2).stderr
+    assert "such as 30d" in inline("prune", "--older-than", "30", status=2).stderr

@@ -3,12 +3,11 @@
 import asyncio
 import contextlib
 import json
-import os
-import signal
 import threading
 
 import pytest
-from helpers import HOLD, PNG, QUICK, every_wire, first, shell, shell_result
+from commands import held
+from helpers import PNG, QUICK, every_wire, first, shell, shell_result
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from plain_mcp import Plain
@@ -237,11 +236,11 @@ async def test_retries_fallbacks_and_a_failure_that_was_resumed(provider, make, 
 
 
 async def test_steers_cancels_questions_rewinds_and_forks(provider, make, again):
-    held, options = threading.Event(), {"permissions": {"ask": ["look"]}}
+    hold, options = threading.Event(), {"permissions": {"ask": ["look"]}}
     provider.allow_rewrite(2)
     async with make(**options) as agent:
         session = await agent.session("s")
-        provider.script(Reply("Half a", hold=held), [look("a"), look("b")], "Seen.", look("c"), "Fresh.", "Forked.")
+        provider.script(Reply("Half a", hold=hold), [look("a"), look("b")], "Seen.", look("c"), "Fresh.", "Forked.")
         await first(await session.send("One."), "text_delta")
         await session.cancel()
         parked = await (await session.send("Two."))
@@ -256,7 +255,7 @@ async def test_steers_cancels_questions_rewinds_and_forks(provider, make, again)
         fork = await session.fork()
         await (await fork.send("Five."))
         assert await replay(agent, session_id=fork.id) == 6
-    held.set()
+    hold.set()
     assert await again(**options) == 5
 
 
@@ -317,20 +316,19 @@ async def test_misuse_is_told_apart_from_a_difference(make, tmp_path):
                 await replay(agent, **arguments)
 
 
-def test_the_command_replays_a_crashed_run_with_the_flags_that_it_had(cli, reader, provider, work):
-    provider.script([shell(HOLD), shell("echo ran >> effects")], "Done.")
+def test_the_command_replays_a_crashed_run_with_the_flags_that_it_had(cli, inline, provider, work):
+    provider.script([held(), shell("echo ran >> effects")], "Done.")
     process = cli.start("Go.", "--allow", "web_fetch(example.com)", "--max-steps", "9")
     cli.until_held()
-    os.kill(process.child.pid, signal.SIGKILL)
-    process.wait(None)
-    assert reader("replay", "s").stdout == "Nothing differs in 1 step.\n"
+    process.kill()
+    assert inline("replay", "s").stdout == "Nothing differs in 1 step.\n"
     cli.resume()
-    assert json.loads(reader("replay", "s", "--json").stdout) == {"steps": 2, "difference": None}
+    assert json.loads(inline("replay", "s", "--json").stdout) == {"steps": 2, "difference": None}
     (work / "turnwheel.toml").write_text('instructions = "Be \\u001b[31mbold."')
-    assert "\n+  Be bold.\n" in reader("replay", "s", status=1).stdout
+    assert "\n+  Be bold.\n" in inline("replay", "s", status=1).stdout
     (work / "turnwheel.toml").unlink()
-    (work / "run.jsonl").write_text(reader("export", "s").stdout)
-    reader("replay", "run.jsonl", "--mode", "full", "--allow", "web_fetch(example.com)", "--max-steps", "9")
+    (work / "run.jsonl").write_text(inline("export", "s").stdout)
+    inline("replay", "run.jsonl", "--mode", "full", "--allow", "web_fetch(example.com)", "--max-steps", "9")
     assert (work / "effects").read_text() == "ran\n"
 
 

@@ -17,6 +17,7 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Status
 from turnwheel import Agent, Usage, UsageError
 from turnwheel.testing import Error, Reply, ScriptedModel, call
 
+FLUSH_SECONDS = "turnwheel.extensions.telemetry.pipeline.FLUSH_SECONDS"
 COMMON = {
     "gen_ai.conversation.id": "s",
     "gen_ai.agent.name": "birder",
@@ -59,7 +60,8 @@ class Receiver(BaseHTTPRequestHandler):
 
 
 @pytest.fixture
-def collector():
+def collector(monkeypatch):
+    monkeypatch.setattr(FLUSH_SECONDS, 60)  # no span may be lost to a slow machine
     with Collector() as collector:
         threading.Thread(target=collector.serve_forever, args=(0.005,), daemon=True).start()
         yield collector
@@ -173,22 +175,29 @@ async def test_a_childs_spans_are_inside_the_call_that_started_it(collector, mem
     assert ancestry == [f"invoke_agent {member or 'turnwheel'}", "execute_tool delegate", "invoke_agent turnwheel"]
 
 
-def test_the_command_line_takes_the_usual_variables_but_only_when_asked(cli, provider, collector, work, monkeypatch):
+def test_the_command_line_takes_the_usual_variables_but_only_when_asked(
+    cli, inline, provider, collector, work, monkeypatch
+):
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", collector.url)
     provider.script(then="Done.")
     cli.run("Go.")
     assert collector.spans == []
     (work / "turnwheel.toml").write_text("[telemetry]\notel = true")
-    assert "telemetry.otel" in cli.run("Go.", status=2).stderr
+    assert "telemetry.otel" in inline("run", "Go.", *cli.model(), status=2).stderr
     cli.run("Go.", "--trust")
     assert {attributes(span)["turnwheel.channel"] for span in collector.spans} == {"cli"}
 
 
 def test_a_collector_that_hangs_does_not_fail_the_run(cli, provider):
     provider.script("Done.")
+    script = (
+        f"import turnwheel.cli, turnwheel.extensions.telemetry.pipeline; {FLUSH_SECONDS} = 0.1; turnwheel.cli.main()"
+    )
     with socket.create_server(("127.0.0.1", 0)) as silent:
-        process = cli.run("Go.", "--set", f"telemetry.endpoint=http://127.0.0.1:{silent.getsockname()[1]}")
-    assert "some spans are lost" in process.stderr
+        arguments = ["run", "Go.", *cli.model(), "--mode", "full"]
+        arguments += ["--set", f"telemetry.endpoint=http://127.0.0.1:{silent.getsockname()[1]}"]
+        done = subprocess.run([sys.executable, "-c", script, *arguments], cwd=cli.cwd, capture_output=True, check=True)
+    assert (done.stdout, b"some spans are lost" in done.stderr) == (b"Done.\n", True)
 
 
 def test_an_applications_own_provider_is_used_and_nothing_is_imported_unasked():

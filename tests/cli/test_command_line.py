@@ -10,6 +10,7 @@ import pytest
 from turnwheel import Agent
 from turnwheel.cli.group import turnwheel
 from turnwheel.manifest.schema import Manifest
+from turnwheel.testing import ScriptedModel
 
 
 def test_help_names_every_command_and_imports_nothing_heavy(cli):
@@ -21,13 +22,14 @@ def test_help_names_every_command_and_imports_nothing_heavy(cli):
     assert not re.search(r"\| +(click|rich|prompt_toolkit|asyncio|msgspec)$", done.stderr, re.MULTILINE)
 
 
-def test_a_closed_pipe_is_no_error():
+@pytest.mark.parametrize("arguments", [["--help"], ["sessions", "--json"]])
+def test_a_closed_pipe_is_no_error(arguments):
     reading, writing = os.pipe()
     os.close(reading)
-    command = [sys.executable, "-m", "turnwheel", "--help"]
+    command = [sys.executable, "-E", "-m", "turnwheel", *arguments]  # -E, lest PYTHONUNBUFFERED hide a fault
     done = subprocess.run(command, stdout=writing, stderr=subprocess.PIPE, check=False)
     os.close(writing)
-    assert done.stderr == b""
+    assert (done.returncode, done.stderr) == (141, b"")
 
 
 @pytest.mark.parametrize(
@@ -44,29 +46,28 @@ def test_odd_surroundings_give_no_traceback(work, script, status, message):
     assert (done.returncode, bool(re.fullmatch(message, done.stderr))) == (status, True), done.stderr
 
 
-def test_without_a_terminal_nothing_is_asked(cli, provider, work):
+def test_without_a_terminal_nothing_is_asked(cli, inline, provider, work):
     provider.script("Hello.")
     assert "turnwheel run -" in cli(status=2).stderr
     assert cli("Say hello", *cli.model(), "--mode", "full").stdout == "Hello.\n"
-    assert "No such command" in cli("sesions", status=2).stderr
+    assert "No such command" in inline("sesions", status=2).stderr
     (work / "turnwheel.toml").write_text('[permissions]\nmode = "full"\n')
     assert "turnwheel trust" in cli("chat", "Go", *cli.model(), status=2).stderr
 
 
-def test_init_writes_a_manifest_whose_every_line_is_valid(cli, provider, work):
-    cli("init")
+def test_init_writes_a_manifest_whose_every_line_is_valid(cli, inline, provider, work):
+    inline("init")
     text = (path := work / "turnwheel.toml").read_text()
     provider.script("Done.")
     cli.run("It needs no trust.")
     path.write_text(uncommented := re.sub(r"(?m)^# (?=\w+ = )", "", text))
     assert tomllib.loads(uncommented)["limits"]["usd"] == Agent.from_file(path).limits.usd
-    assert "left alone" in cli("init", status=2).stderr
+    assert "left alone" in inline("init", status=2).stderr
     assert path.read_text() == uncommented
 
 
-def test_bash_completes_commands_flags_and_sessions(cli, provider, tmp_path):
-    provider.script("Done.")
-    cli.run("Go", session="trip")
+def test_bash_completes_commands_flags_and_sessions(cli, tmp_path):
+    Agent(ScriptedModel("Done."), store=cli.home / "sessions.db").run_sync("Go.", session_id="trip")
     (program := tmp_path / "turnwheel").write_text(f'#!/bin/sh\nexec "{sys.executable}" -m turnwheel "$@"\n')
     program.chmod(0o755)
     script = """

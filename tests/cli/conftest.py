@@ -1,0 +1,1 @@
+from commands import inline  # noqa: F401 - a fixture
