@@ -5,8 +5,10 @@ import os
 import pytest
 from helpers import HOLD, collect, first, of_type, processes_in, shell, shell_result, until, wait_for
 
+from turnwheel import ToolContext
 from turnwheel.testing import call
 from turnwheel.tools import shell as shell_module
+from turnwheel.workspace import commands
 
 QUIET = {"quiet_seconds": 0}
 FEEDBACK = "[runtime_progress_feedback_v1]"
@@ -35,7 +37,7 @@ def parsed(results):
 
 async def test_exits_closed_input_and_children_on_the_pipe(run, work):
     (work / "sub").mkdir()
-    commands = [
+    scripts = [
         "echo out; echo err >&2; exit 3",
         "cat; echo end",
         "sleep 600 & echo $!",
@@ -43,7 +45,7 @@ async def test_exits_closed_input_and_children_on_the_pipe(run, work):
         r"printf 'a\0b\377'",
     ]
     results = await run(
-        [*map(shell, commands), shell("pwd", workdir="sub"), shell("true", workdir="nope"), shell("a\0")]
+        [*map(shell, scripts), shell("pwd", workdir="sub"), shell("true", workdir="nope"), shell("a\0")]
     )
     failed, closed, forked, killed, binary, moved, *errors = parsed(results)
     assert (failed, results[0].is_error) == ({"status": "completed", "exit_code": 3, "output": "out\nerr\n"}, False)
@@ -67,7 +69,10 @@ async def test_more_input_than_a_pipe_holds(run):
     assert parsed(results)[1]["output"].strip() == "500000"
 
 
-async def test_ctrl_c_ends_even_a_command_that_ignores_it(run, work):
+async def test_ctrl_c_ends_even_a_command_that_ignores_it(run, work, monkeypatch):
+    monkeypatch.setattr(commands, "_SIGNAL_SECONDS", 0.01)
+    monkeypatch.setattr(commands, "_KILL_SECONDS", 30)
+
     def interrupt(seen):
         wait_for((work / "started").exists)
         return [stdin(seen, chars="text"), stdin(seen, chars="\x03")]
@@ -141,24 +146,35 @@ async def test_a_long_poll_gives_way_to_a_steer(provider, make_agent):
 
 
 @pytest.mark.parametrize("ending", ["kill", "exit"])
-def test_commands_end_with_the_runtime_and_the_session_is_told_once(cli, provider, work, ending):
-    def beat():
-        return (work / "beat").stat().st_size if (work / "beat").exists() else 0
+async def test_commands_end_with_the_runtime_and_the_session_is_told_once(cli, provider, make_agent, work, ending):
+    def once_it_runs(seen):
+        wait_for((work / "beat").exists)
+        return shell(HOLD, yield_time_ms=30_000) if ending == "kill" else "Done."
 
     stubborn = "(trap '' TERM HUP; while :; do echo >> beat; sleep 0.01; done) & sleep 600"
-    hang = [shell(HOLD, yield_time_ms=30_000)] if ending == "kill" else []
-    provider.script(shell(stubborn, yield_time_ms=250), *hang, then="Done.")
+    provider.script(shell(stubborn, yield_time_ms=250), once_it_runs, then="Done.")
     process = cli.start("Go.")
-    wait_for(beat)
     if ending == "kill":
         cli.until_held()
         process.kill()
     process.wait(None)
     wait_for(lambda: not processes_in(work))
+    provider.allow_rewrite()
     for prompt in ("Again.", "Once more."):
-        cli.run(prompt)
+        await make_agent(store=cli.home / "sessions.db").run(prompt, session_id="s")
     (told,) = [text for text in provider.requests[-1].texts("user") if "were lost" in text]
     assert "sleep 600" in told
+
+
+async def test_commands_end_when_their_session_goes_to_another_owner(provider, make_agent, work):
+    async def lose_the_session(context: ToolContext) -> None:
+        await until((work / "started").exists)
+        await context.turn.log.release()
+
+    provider.script(started(), call("lose_the_session"))
+    async with make_agent(tools=[lose_the_session]) as agent:
+        await (await agent.session()).send("Go.")
+        await until(lambda: (work / "started").exists() and not processes_in(work))
 
 
 async def test_no_descriptor_or_task_is_left_behind(run):
@@ -235,13 +251,15 @@ async def test_endless_polling_stalls_the_turn_and_the_next_turn_reads_the_resul
     assert shell_result(requests[-1].results[-1])["output"] == "late\n"
 
 
-async def test_output_ends_an_episode_and_a_turn_has_three(provider, make_agent):
+async def test_output_ends_an_episode_and_a_turn_has_three(provider, make_agent, work):
     def model(seen):
         if any(text.startswith(FEEDBACK) for text in seen.tail):
-            return stdin(seen, chars="ping\n", yield_time_ms=300)
+            return stdin(seen, chars="ping\n", yield_time_ms=1)
+        wait_for(lambda: echoed.read_text().count("ping") == seen.text.count(FEEDBACK))
         return [poll(seen)] * 8
 
-    requests = provider.script(started("cat", interactive=True), then=model)
+    (echoed := work / "echoed").touch()
+    requests = provider.script(started("tee echoed", interactive=True), then=model)
     assert (await make_agent(shell=QUIET).run("Watch.")).outcome == "stalled"
     assert requests[-1].text.count(FEEDBACK) == 3
 

@@ -14,6 +14,7 @@ from turnwheel.core.ending import Ending
 from turnwheel.core.errors import ToolError
 from turnwheel.core.extension import Call, Skip
 from turnwheel.core.parts import Text
+from turnwheel.core.store import StaleWriteError
 from turnwheel.core.text import fenced, shorten
 from turnwheel.core.tool import Access, Effect, Output, Tool
 from turnwheel.tools import polling
@@ -160,9 +161,8 @@ class Shell(Toolset):
         most = context.output_chars
         size = most * 4 // 5 if max_tokens is None else min(max(0, max_tokens) * _BYTES_PER_TOKEN, most)
         text, omitted = unread.fitted(size)
-        result: dict[str, Any] = _status(handle) | {
-            "output": _TERMINAL_NOISE.sub("", text) if command.kind == "tty" else text
-        }
+        result = _status(handle)
+        result["output"] = _TERMINAL_NOISE.sub("", text) if command.kind == "tty" else text
         if omitted:
             result["output_omitted_bytes"] = omitted
         if is_poll:
@@ -215,6 +215,10 @@ class Shell(Toolset):
     async def around_turn(self, turn: TurnContext, proceed: Callable[[], Awaitable[Ending]]) -> Ending:
         try:
             return await proceed()
+        except StaleWriteError:  # the session's new owner tells the model that its commands were lost
+            for handle in self._handles.pop(turn.session_id, {}).values():
+                handle.command.kill()
+            raise
         finally:
             running = [handle for handle in self._of(turn).values() if not handle.command.exit.done()]
             turn.report["running_commands"] = [e.RunningCommand(each.id, shorten(each.cmd, 200)) for each in running]

@@ -25,6 +25,7 @@ InputKind = Literal["closed", "pipe", "tty"]
 DRAIN_SECONDS = 0.1  # after an exit, for output that a child holding the pipe has yet to write
 SWEEP_SECONDS = 0.5
 _SIGNAL_SECONDS = 1.0
+_KILL_SECONDS = 1.0
 _HARMLESS_CHARS = 6
 _WINDOW = struct.pack("HHHH", 40, 120, 0, 0)
 
@@ -192,7 +193,7 @@ class Command:
                     await asyncio.wait([self.gone], timeout=_SIGNAL_SECONDS)
         finally:
             self.kill()
-        await asyncio.wait([self.exit], timeout=_SIGNAL_SECONDS)
+        await asyncio.wait([self.exit], timeout=_KILL_SECONDS)
 
     def kill(self) -> None:
         if not self.gone.done():
