@@ -15,7 +15,7 @@ from turnwheel.core.parts import Image
 from turnwheel.core.questions import expired
 from turnwheel.core.runner import Runner
 from turnwheel.core.session import Session
-from turnwheel.serve.errors import TooManyError, UnavailableError
+from turnwheel.serve.errors import StoppingError, TooManyError
 
 _BUSY_SECONDS = 2.0
 _STARTS_AT_ONCE = 16
@@ -123,7 +123,7 @@ class InProcess:
         """A burst of turns that all began in one pass of the event loop would keep everything else waiting."""
         async with self._pace:
             if self._closing:
-                raise UnavailableError("The server is stopping. Try again once it is back.")
+                raise StoppingError
             yield
             await asyncio.sleep(0)
 
@@ -161,7 +161,7 @@ class InProcess:
                 is_free = await self._go_on(session)
                 await session.between_turns(until_at_rest)
             self._set_alarm(session, _seconds_to_answer(session) if is_free else _BUSY_SECONDS)
-        except (SessionNotFoundError, UnavailableError):
+        except (SessionNotFoundError, StoppingError):
             logger.debug("Session %s was deleted, or the server is stopping", session.id)
         except Exception as error:  # noqa: BLE001 - it is this session's fault alone
             logger.error("Session %s could not go on: %s", session.id, describe(error))

@@ -31,6 +31,11 @@ class UnavailableError(TurnwheelError):
     """The server is stopping, or cannot reach something that it needs."""
 
 
+class StoppingError(UnavailableError):
+    def __init__(self) -> None:
+        super().__init__("The server is stopping. Try again once it is back.")
+
+
 _REFUSALS: dict[type[TurnwheelError], tuple[int, str]] = {
     UnauthorizedError: (401, "unauthorized"),
     ForbiddenError: (403, "forbidden"),

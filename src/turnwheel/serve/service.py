@@ -21,7 +21,7 @@ from turnwheel.core.store import SessionInfo
 from turnwheel.core.text import new_id, shorten
 from turnwheel.serve.callers import Caller
 from turnwheel.serve.dispatch import Dispatcher, InProcess, Submission
-from turnwheel.serve.errors import ForbiddenError, NotFoundError, TooManyError, UnavailableError
+from turnwheel.serve.errors import ForbiddenError, NotFoundError, StoppingError, TooManyError, UnavailableError
 from turnwheel.serve.limits import ServerLimits
 from turnwheel.serve.subscription import Subscription
 
@@ -142,7 +142,10 @@ class Service:
 
     async def open(self, caller: Caller, session_id: str) -> Session:
         """For reading. Start turns with this class's methods, which hold the limits and use the dispatcher."""
-        return await self.agent.session((await self.info(caller, session_id)).id, create=False)
+        return await self._session(await self.info(caller, session_id))
+
+    async def _session(self, info: SessionInfo, deps: Any = None) -> Session:
+        return await self.agent.session(info.id, deps=deps, create=False)
 
     async def _top_level(self, caller: Caller, session_id: str) -> SessionInfo:
         info = await self.info(caller, session_id)
@@ -155,11 +158,11 @@ class Service:
         deps = self._deps(self.owner_of(info) or "") if self._deps else None
         deps = await deps if inspect.isawaitable(deps) else deps
         self._require_open()
-        return await self.agent.session(info.id, deps=deps, create=False)
+        return await self._session(info, deps)
 
     def _require_open(self) -> None:
         if not self.is_open:
-            raise UnavailableError("The server is stopping. Try again once it is back.")
+            raise StoppingError
 
     # Making and deleting them
 
@@ -175,8 +178,9 @@ class Service:
 
     async def fork(self, caller: Caller, session_id: str, name: str | None, at: int | None) -> SessionInfo:
         """The copy belongs to the owner of the original."""
-        async with self._one_more(self.owner_of(await self._top_level(caller, session_id)) or ""):
-            copy = await (await self.open(caller, session_id)).fork(name, at)
+        info = await self._top_level(caller, session_id)
+        async with self._one_more(self.owner_of(info) or ""):
+            copy = await (await self._session(info)).fork(name, at)
         return await copy.info()
 
     async def delete(self, caller: Caller, session_id: str) -> None:
@@ -237,8 +241,7 @@ class Service:
 
     async def cancel(self, caller: Caller, session_id: str) -> Result | None:
         """As `Session.cancel`: queued inputs come back in the result."""
-        await self._top_level(caller, session_id)
-        return await (await self.open(caller, session_id)).cancel()
+        return await (await self._session(await self._top_level(caller, session_id))).cancel()
 
     async def answer(
         self,

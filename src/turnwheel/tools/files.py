@@ -106,9 +106,8 @@ class Files(Toolset):
         `glob` narrows the files by name. Ignored files, binary files and those over 16 MB are passed over.
         """
         target = _judged_path(context)
-        return _listing(
-            await find_lines(target, pattern, glob, MAX_RESULTS, self._folder.relative, self._visible(target))
-        )
+        page = await find_lines(target, pattern, glob, MAX_RESULTS, self._folder.relative, self._visible(target))
+        return _listing(page)
 
     def _visible(self, target: Path) -> Visible | None:
         bounds = self._folder.bounds
@@ -166,9 +165,8 @@ def _page(lines: list[str], first: int, limit: int, room: int) -> tuple[str, str
             break
         shown.append(numbered)
     last = first + len(shown) - 1
-    return "\n".join(shown), f"Lines {first} to {last} of {len(lines)}. Go on with offset={last + 1}." * (
-        last < len(lines)
-    )
+    advice = f"Lines {first} to {last} of {len(lines)}. Go on with offset={last + 1}." if last < len(lines) else ""
+    return "\n".join(shown), advice
 
 
 def _listing(page: Page) -> Output:

@@ -155,10 +155,8 @@ class _Signature:
         if type(field := parameter.default).__name__ == "FieldInfo":  # `n: int = pydantic.Field(...)`
             if not field.is_required():
                 self._defaults[name] = partial(field.get_default, call_default_factory=True)
-            hint, parameter = (
-                Annotated[hint, field],
-                parameter.replace(default=parameter.empty if field.is_required() else None),
-            )
+            hint = Annotated[hint, field]
+            parameter = parameter.replace(default=parameter.empty if field.is_required() else None)
         if parameter.kind is parameter.POSITIONAL_ONLY:
             self.positional_only.append((name, parameter.default))
         if hint is ToolContext or hint == ToolContext | None:

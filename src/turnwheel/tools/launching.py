@@ -73,13 +73,14 @@ class Launcher:
         return [argv[0], "-c", " && ".join([*steps, 'exec "$@"']), "sh", *argv] if steps else argv
 
     async def check(self, turn: TurnContext) -> None:
-        for path in self._sandbox.set_aside_new_controls() if self._sandbox else ():
+        if self._sandbox is None:
+            return
+        for path in self._sandbox.set_aside_new_controls():
             message = (
                 f"{path} appeared while a sandboxed command ran. It is protected, so it is now {path.name}.refused."
             )
             await turn.notice(message, "protected_file")
-        if self._sandbox:
-            self._sandbox.leave_files_to_user()
+        self._sandbox.leave_files_to_user()
 
     def advice(self, command: Command, output: str) -> str:
         failed = command.exit.done() and command.exit.result() != 0
@@ -89,9 +90,11 @@ class Launcher:
         """Let go of what only running commands need."""
         await self.check(turn)
         self._confined = {command: session for command, session in self._confined.items() if not command.gone.done()}
-        if self._sandbox and not self._confined:
+        if self._sandbox is None:
+            return
+        if not self._confined:
             self._sandbox.stop_watching_controls()
-        if self._sandbox and turn.session_id not in self._confined.values():
+        if self._sandbox.has_served(turn.session_id) and turn.session_id not in self._confined.values():
             await asyncio.to_thread(self._sandbox.release_network, turn.session_id)
 
     async def close(self) -> None:

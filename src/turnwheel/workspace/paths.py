@@ -21,11 +21,8 @@ class PathPattern:
 
     def __init__(self, text: str, root: Path, *, literal: bool = False) -> None:
         self.text = text
-        names = Path(
-            os.path.expanduser(
-                text if "/" in text.rstrip("/") or text.startswith(("~", "**")) or text == "." else f"**/{text}"
-            )
-        ).parts
+        is_anchored = "/" in text.rstrip("/") or text.startswith(("~", "**")) or text == "."
+        names = Path(os.path.expanduser(text if is_anchored else f"**/{text}")).parts
         fixed = next((at for at, name in enumerate(names) if _WILDCARD.search(name) and not literal), len(names))
         self.base = Path(os.path.normpath(root.joinpath(*names[:fixed])))
         """The part before any wildcard."""
@@ -44,7 +41,8 @@ class PathPattern:
     def existing(self) -> Iterator[Path]:
         """The topmost paths that match now."""
         if self.is_plain:
-            yield from [self.base] * os.path.lexists(self.base)
+            if os.path.lexists(self.base):
+                yield self.base
             return
         for folder, folders, files in os.walk(os.path.realpath(self.base)):
             found = [name for name in (*folders, *files) if self._regex.fullmatch(f"{folder.rstrip('/')}/{name}")]

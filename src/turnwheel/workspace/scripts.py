@@ -155,12 +155,9 @@ def _hides_a_substitution(node: "Node") -> bool:
 
 
 def _words_of(command: "Node") -> Iterator[Word]:
-    skipped = (
-        "file_redirect",
-        "herestring_redirect",
-        "comment",
-        *(("variable_assignment",) * (command.type == "command")),
-    )
+    skipped = {"file_redirect", "herestring_redirect", "comment"}
+    if command.type == "command":
+        skipped.add("variable_assignment")
     yield from (_word(child) for child in command.children if child.type not in skipped)
     # Words after a redirection are the command's too, though the parser gives them to the redirection.
     statement = command.parent
@@ -202,9 +199,8 @@ def _add_redirect(node: "Node", script: Script) -> None:
     if target is None or target.type == "process_substitution" or (operator.endswith("&") and target.type == "number"):
         return
     if (word := _word(target)).text not in ("/dev/null", "/dev/stdout", "/dev/stderr"):
-        (script.writes if ">" in operator or word.text.startswith(("/dev/tcp", "/dev/udp")) else script.reads).append(
-            word
-        )
+        writes = ">" in operator or word.text.startswith(("/dev/tcp", "/dev/udp"))
+        (script.writes if writes else script.reads).append(word)
 
 
 def _add(words: list[Word], script: Script, depth: int, *, sets_variables: bool = False) -> None:

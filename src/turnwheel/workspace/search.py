@@ -12,7 +12,7 @@ import re
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -21,6 +21,7 @@ from turnwheel.core.files import sniff_encoding
 from turnwheel.core.text import shorten
 from turnwheel.workspace.folder import MAX_FILE_BYTES, read_start
 from turnwheel.workspace.globs import glob_regex
+from turnwheel.workspace.walk import repository_of, walk
 
 if TYPE_CHECKING:
     import regex
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 SEARCH_SECONDS = 60
 _MAX_LINE_CHARS = 300
 _RIPGREP_FLAGS = ("--no-config", "--hidden", "--no-ignore-dot", "--no-ignore-global", "--no-messages", "--null")
+_CONTENT_FLAGS = ("--files-with-matches", "--crlf", "--encoding=utf-8", f"--max-filesize={MAX_FILE_BYTES}")
 # Where ripgrep's syntax differs without being an error: word edges, set operations, and anchors to the whole text.
 _DIALECT = re.compile(r"\\[<>AzZ]|\\b\{|\[[^\]]*(\[|&&|--|~~)|\(\?[a-zA-Z-]*[RUu]")
 
@@ -134,8 +136,6 @@ async def _candidates(folder: Path, glob: str | None, content: str | None) -> li
 
 
 def _walked(folder: Path) -> list[str]:
-    from turnwheel.workspace.walk import walk
-
     start = len(str(folder).rstrip("/")) + 1
     return [
         entry.path[start:] for entry, ignored in walk(folder) if not ignored and entry.is_file(follow_symlinks=False)
@@ -146,25 +146,12 @@ async def _ripgrep(folder: Path, name_glob: str | None, content: str | None) -> 
     """None if ripgrep is missing, or cannot do this search."""
     if not (program := shutil.which("rg")) or (content and _DIALECT.search(content)):
         return None
-    in_repository = any((each / ".git").exists() for each in (folder, *folder.parents))
-    arguments: Sequence[str] = [
-        *_RIPGREP_FLAGS,
-        "--glob=!.git",
-        *(() if in_repository else ("--no-require-git",)),
-        # A type, unlike --glob, does not override .gitignore.
-        *((f"--type-add=wanted:{name_glob}", "--type=wanted") if name_glob else ()),
-        *(
-            ("--files",)
-            if content is None
-            else (
-                "--files-with-matches",
-                "--crlf",
-                "--encoding=utf-8",
-                f"--max-filesize={MAX_FILE_BYTES}",
-                f"--regexp={content}",
-            )
-        ),
-    ]
+    arguments = [*_RIPGREP_FLAGS, "--glob=!.git"]
+    if repository_of(folder) is None:
+        arguments.append("--no-require-git")
+    if name_glob:  # a type, unlike --glob, does not override .gitignore
+        arguments += [f"--type-add=wanted:{name_glob}", "--type=wanted"]
+    arguments += ["--files"] if content is None else [*_CONTENT_FLAGS, f"--regexp={content}"]
     with tempfile.TemporaryFile() as listed:  # reading a pipe meanwhile would take a core from ripgrep
         try:
             nothing = asyncio.subprocess.DEVNULL

@@ -16,6 +16,7 @@ import msgspec
 from turnwheel.core.errors import ToolError, TurnwheelError
 from turnwheel.core.text import new_id, stable_id
 from turnwheel.workspace.folder import MAX_FILE_BYTES, write_atomically
+from turnwheel.workspace.walk import walk
 
 MAX_FILES = 20_000
 MAX_BYTES = 256 * 2**20
@@ -142,14 +143,7 @@ class Snapshots:
         try:
             if version is None:
                 target.unlink(missing_ok=True)
-                for parent in target.parents:
-                    if (
-                        parent == self.root
-                        or str(parent.relative_to(self.root)) in kept_folders
-                        or any(parent.iterdir())
-                    ):
-                        break
-                    parent.rmdir()
+                self._remove_emptied(target.parent, kept_folders)
                 return
             content = self.content(version)
             if target.is_symlink() or version.is_link:
@@ -164,6 +158,11 @@ class Snapshots:
         except (OSError, ToolError) as error:
             raise SnapshotError(getattr(error, "strerror", None) or str(error).rstrip(".")) from error
 
+    def _remove_emptied(self, folder: Path, kept: Collection[str]) -> None:
+        while folder != self.root and str(folder.relative_to(self.root)) not in kept and not any(folder.iterdir()):
+            folder.rmdir()
+            folder = folder.parent
+
     def keep_only(self, kept: Collection[str], older_than: float) -> None:
         """Remove what these trees and notes do not need. What is newer may belong to a snapshot being taken."""
         if (self._git_dir / "HEAD").exists():
@@ -177,8 +176,6 @@ class Snapshots:
         shutil.rmtree(self._git_dir, ignore_errors=True)
 
     def _list(self, died_at: float, only_folders: set[str] | None) -> tuple[list[bytes], _Notes]:
-        from turnwheel.workspace.walk import walk
-
         files: list[bytes] = []
         notes, size, give_up = _Notes(), 0, time.monotonic() + MAX_LISTING_SECONDS
         start = len(str(self.root).rstrip("/")) + 1
@@ -199,7 +196,8 @@ class Snapshots:
                 continue
             files.append(path)
             size += status.st_size
-            notes.foreign += [path] * (status.st_ctime > died_at)
+            if status.st_ctime > died_at:
+                notes.foreign.append(path)
             if regular and stat.S_IMODE(mode) not in (0o644, 0o755):
                 notes.modes.append((path, stat.S_IMODE(mode)))
             if len(files) > MAX_FILES or size > MAX_BYTES or time.monotonic() > give_up:

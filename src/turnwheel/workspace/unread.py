@@ -55,4 +55,5 @@ class Unread:
         # A cut may fall inside a character, whose pieces are dropped.
         head, tail = kept[:head_bytes].decode(errors="ignore"), kept[len(kept) - tail_bytes :].decode(errors="ignore")
         omitted = self.size - len(head.encode()) - len(tail.encode())
-        return Excerpt(f"{head}\n[... {omitted:,} bytes left out ...]\n{tail}".lstrip("\n" * (not head)), omitted)
+        rest = f"[... {omitted:,} bytes left out ...]\n{tail}"
+        return Excerpt(f"{head}\n{rest}" if head else rest, omitted)

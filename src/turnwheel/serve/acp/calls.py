@@ -56,13 +56,11 @@ def proposed(question: e.Question, workspace: Workspace) -> list[Any]:
     """What the user is asked to approve: the reason, and the change or the whole command."""
     reason = output_content(question.prompt)
     match question.tool, question.arguments:
-        case "edit_file", {"path": str(path), "old": str(old), "new": str(new)} if not question.arguments.get(
-            "replace_all"
-        ):
-            return [reason, schema.FileEditToolCallContent(path=str(workspace.root / path), old_text=old, new_text=new)]
-        case "edit_file", {"path": str(path), "old": str(old), "new": str(new)}:
+        case "edit_file", {"path": str(path), "old": str(old), "new": str(new), "replace_all": True}:
             before = _text_of(workspace, path) or old
             return [reason, _change(workspace.root / path, before, before.replace(old, new))]
+        case "edit_file", {"path": str(path), "old": str(old), "new": str(new)}:
+            return [reason, _change(workspace.root / path, old, new)]
         case "write_file", {"path": str(path), "content": str(content)}:
             return [reason, _change(workspace.root / path, _text_of(workspace, path), content)]
         case _, {"diff": str(diff)} if question.tool.startswith("harness_"):

@@ -68,51 +68,35 @@ class Sandbox:
     def wrap(self, session_id: str, argv: list[str], cwd: Path) -> tuple[list[str], dict[str, str]]:
         """The command to run in its place, and the variables to add."""
         if self.only_bounds:
-            guards = mounts.guards([self._root], self._bounds, (), ())
-            outside = (
-                str(path)
-                for each in self._bounds.read_only
-                for path in each.existing()
-                if not path.is_relative_to(self._root)
-            )
-            guards += [flag for path in outside for flag in ("--ro-bind", path, path)]
-            return [
-                self.backend.program,
-                "--dev-bind",
-                "/",
-                "/",
-                "--cap-drop",
-                "CAP_SYS_ADMIN",
-                *guards,
-                "--",
-                *argv,
-            ], {}
+            return [self.backend.program, *mounts.only_bounds(self._root, self._bounds), "--", *argv], {}
         with self._lock:
-            cell = self._cells.get(session_id) or self._cells.setdefault(
-                session_id, _Cell(Path(tempfile.mkdtemp(prefix="turnwheel-")))
-            )
-            if (
-                not self.network
-                and has_private_networks()
-                and (not cell.network or cell.network.holder.poll() is not None)
-            ):
-                cell.network = PrivateNetwork()
-            git = mounts.git_folders(self._root)
+            cell, git = self._cell_of(session_id), mounts.git_folders(self._root)
             writable = [self._root, *(folder for folder in git if not folder.is_relative_to(self._root))]
             plan: dict[str, object] = {"network_of": cell.network.holder.pid if cell.network else None}
+            cut_off = not (self.network or cell.network)
             controls = self._watch_controls(git)
             if self.backend.name == "landlock":
-                plan |= {
-                    "writable": [*map(str, writable), str(cell.temp), *_DEVICES],
-                    "deny_tcp": not (self.network or cell.network),
-                }
+                plan |= {"writable": [*map(str, writable), str(cell.temp), *_DEVICES], "deny_tcp": cut_off}
                 return [*LAUNCHER, json.dumps(plan), *argv], _temp_variables(str(cell.temp), own_caches=True)
             self._hold_places_of_read_only_paths()
             caches = self._overlaid_caches()
-            flags = [*ISOLATION, *["--unshare-net"] * (not self.network and not cell.network), *BASE_MOUNTS]
+            flags = [*ISOLATION, *(["--unshare-net"] if cut_off else []), *BASE_MOUNTS]
             flags += [*mounts.mounts(writable, cell.temp, self._bounds, controls, caches), "--chdir", str(cwd), "--"]
             launcher = [*LAUNCHER, json.dumps(plan)] if cell.network else []
             return [*launcher, self.backend.program, *flags, *argv], _temp_variables("/tmp", own_caches=not caches)
+
+    def _cell_of(self, session_id: str) -> _Cell:
+        if session_id not in self._cells:
+            self._cells[session_id] = _Cell(Path(tempfile.mkdtemp(prefix="turnwheel-")))
+        cell = self._cells[session_id]
+        has_network = cell.network and cell.network.holder.poll() is None
+        if not self.network and not has_network and has_private_networks():
+            cell.network = PrivateNetwork()
+        return cell
+
+    def has_served(self, session_id: str) -> bool:
+        """Whether it has wrapped a command of this session's. This does not block."""
+        return session_id in self._cells
 
     def _watch_controls(self, git: list[Path]) -> list[Path]:
         for folder in git[:1]:
@@ -141,10 +125,10 @@ class Sandbox:
         self._absent = set()
 
     def _hold_places_of_read_only_paths(self) -> None:
-        for path in (
-            each.base for each in self._bounds.read_only if each.is_plain and each.base.is_relative_to(self._root)
-        ):
-            if not path.suffix and (missing := [each for each in (path, *path.parents) if not os.path.lexists(each)]):
+        folders = (each.base for each in self._bounds.read_only if each.is_plain and not each.base.suffix)
+        for path in folders:
+            missing = [each for each in (path, *path.parents) if not os.path.lexists(each)]
+            if missing and path.is_relative_to(self._root):
                 path.mkdir(parents=True)
                 self._placeholders += missing
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from turnwheel.workspace.paths import GIT_CONTROLS, OWN_CONFIGURATION, Bounds
+from turnwheel.workspace.paths import GIT_CONTROLS, OWN_CONFIGURATION, Bounds, PathPattern
 
 _KEPT_IN_RUN = ("/run/current-system", "/run/opengl-driver", "/run/systemd/resolve/stub-resolv.conf")
 _MASKED = (Path("/tmp"), Path("/run"))
@@ -37,7 +37,8 @@ def usual_controls(root: Path, git: Sequence[Path]) -> Iterator[Path]:
     """Files that would let a command run something later, outside the sandbox. Not all of them exist."""
     yield from (root / name for name in OWN_CONFIGURATION if "*" not in name)
     yield from root.glob(".claude/settings*.json")
-    yield from [root / ".git"] * (root / ".git").is_file()
+    if (root / ".git").is_file():
+        yield root / ".git"
     for folder in (*git, *(nested for depth in ("*", "*/*") for nested in root.glob(f"{depth}/.git/"))):
         modules = (head.parent for depth in ("*", "*/*", "*/*/*") for head in folder.glob(f"modules/{depth}/HEAD"))
         for each in (folder, *folder.glob("worktrees/*"), *(module for module in modules if module.name != "logs")):
@@ -55,48 +56,58 @@ def mounts(
         flags += ["--overlay-src", cache, "--tmp-overlay", cache]
     for path in map(str, writable):
         flags += ["--bind", path, path]
-    return [*flags, *guards(writable, bounds, controls, bounds.private)]
+    return [*flags, *_guards(writable, bounds, controls, bounds.private)]
 
 
-def guards(writable: Sequence[Path], bounds: Bounds, controls: Sequence[Path], private: Sequence[Path]) -> list[str]:
+def only_bounds(root: Path, bounds: Bounds) -> list[str]:
+    """The file system as it is, but for read-only paths and denied reads."""
+    flags = ["--dev-bind", "/", "/", "--cap-drop", "CAP_SYS_ADMIN", *_guards([root], bounds, (), ())]
+    for path in _existing(bounds.read_only):
+        if not path.is_relative_to(root):
+            flags += ["--ro-bind", str(path), str(path)]
+    return flags
+
+
+def _guards(writable: Sequence[Path], bounds: Bounds, controls: Sequence[Path], private: Sequence[Path]) -> list[str]:
     """A hidden folder cannot be entered. Were it merely empty, git would commit the removal of all that is in it."""
-    flags: list[str] = []
-
-    def visible(paths: Sequence[Path]) -> list[Path]:
-        return sorted({real for path in paths if (real := Path(os.path.realpath(path))).exists()})
-
-    def in_writable(path: Path) -> bool:
-        return any(path.is_relative_to(each) for each in writable)
-
-    read_only = visible([*controls, *(path for pattern in bounds.read_only for path in pattern.existing())])
-    read_only = [
-        each for each in (*read_only, *writable) if in_writable(each) and any(map(each.is_relative_to, read_only))
-    ]
-    hidden = visible([*private, *(path for pattern in bounds.unreadable for path in pattern.existing())])
+    guarded = _real([*controls, *_existing(bounds.read_only)])
+    read_only = [path for path in (*guarded, *writable) if _is_under(path, writable) and _is_under(path, guarded)]
     hidden = [
         path
-        for path in hidden
-        if in_writable(path) or path.is_relative_to(Path.home()) or not any(map(path.is_relative_to, _MASKED))
+        for path in _real([*private, *_existing(bounds.unreadable)])
+        if _is_under(path, writable) or path.is_relative_to(Path.home()) or not _is_under(path, _MASKED)
     ]
+    flags: list[str] = []
     # A mount point cannot be renamed. Without this, a command could move a parent away and put its own in its place.
-    for parent in sorted(
-        {parent for path in (*read_only, *hidden) for parent in path.parents if in_writable(parent)} - {*writable}
-    ):
+    parents = {parent for path in (*read_only, *hidden) for parent in path.parents if _is_under(parent, writable)}
+    for parent in sorted(parents - {*writable}):
         flags += ["--bind", str(parent), str(parent)]
-    for path in map(str, read_only):
-        flags += ["--ro-bind", path, path]
-    for each in (path for path in hidden if not set(path.parents) & set(hidden)):
-        flags += (
-            ["--perms", "0", "--tmpfs", str(each), "--remount-ro", str(each)]
-            if each.is_dir()
-            else ["--ro-bind", os.devnull, str(each)]
-        )
+    for path in read_only:
+        flags += ["--ro-bind", str(path), str(path)]
+    topmost = [path for path in hidden if not set(path.parents) & set(hidden)]
+    for path in topmost:
+        if path.is_dir():
+            flags += ["--perms", "0", "--tmpfs", str(path), "--remount-ro", str(path)]
+        else:
+            flags += ["--ro-bind", os.devnull, str(path)]
     return flags
+
+
+def _existing(patterns: Sequence[PathPattern]) -> list[Path]:
+    return [path for pattern in patterns for path in pattern.existing()]
+
+
+def _real(paths: Sequence[Path]) -> list[Path]:
+    return sorted({real for path in paths if (real := Path(os.path.realpath(path))).exists()})
+
+
+def _is_under(path: Path, folders: Sequence[Path]) -> bool:
+    return any(path.is_relative_to(folder) for folder in folders)
 
 
 def _programs_in_masked_folders() -> Iterator[str]:
     """A home or an environment that lives under /tmp must not vanish with the rest of it."""
     for folder in (Path.home(), *map(Path, os.environ.get("PATH", "").split(os.pathsep))):
         prefix = folder.parent if folder.name == "bin" and folder.parent not in _MASKED else folder
-        if prefix not in _MASKED and any(map(prefix.is_relative_to, _MASKED)):
+        if prefix not in _MASKED and _is_under(prefix, _MASKED):
             yield str(prefix)
