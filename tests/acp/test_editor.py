@@ -16,6 +16,9 @@ from acp import schema
 from helpers import HOLD, PNG, collect, of_type, shell, shell_result, until, wait_for
 
 from turnwheel import Agent, Model
+from turnwheel.cli.acp import serve_editor
+from turnwheel.cli.setup import Flags
+from turnwheel.net.jsonlines import JsonLines
 from turnwheel.testing import Error, Reply, call
 
 MCP_SERVER = """
@@ -75,7 +78,7 @@ class Editor:
 
 
 @pytest.fixture
-def editor(cli, work, tmp_path):
+def editor_process(cli, work, tmp_path):
     @contextlib.asynccontextmanager
     async def start(*flags):
         command, client = [sys.executable, "-m", "turnwheel", "acp", *cli.model(), *flags], Editor(work)
@@ -86,12 +89,42 @@ def editor(cli, work, tmp_path):
                 "transport_kwargs": {"stderr": errors, "shutdown_timeout": 30},
             }
             async with acp.spawn_agent_process(client, *command, **options) as (client.agent, process):
-                client.hello = await client.agent.initialize(acp.PROTOCOL_VERSION)
+                await client.agent.initialize(acp.PROTOCOL_VERSION)
                 yield client
         assert process.returncode == 0
         assert "Traceback" not in (tmp_path / "stderr").read_text()
 
     return start
+
+
+@pytest.fixture
+def editor(provider, work, monkeypatch, caplog):
+    """The same command over pipes in this process, since a new one takes seconds to import the SDK."""
+    monkeypatch.setattr("turnwheel.cli.acp.on_stop_signal", lambda stop: None)
+
+    @contextlib.asynccontextmanager
+    async def start(**flags):
+        client, (ours, theirs) = Editor(work), await joined_lines()
+        monkeypatch.setattr("turnwheel.serve.acp.streams.claimed_streams", lambda: contextlib.nullcontext(theirs))
+        flags = Flags(model="openai-chat:test-model", base_url=provider.base_url(), **flags)
+        serving, client.agent = asyncio.create_task(serve_editor(flags)), acp.connect_to_agent(client, ours)
+        try:
+            await client.agent.initialize(acp.PROTOCOL_VERSION)
+            yield client
+        finally:
+            await client.agent.close()
+            await serving
+        assert "Traceback" not in caplog.text
+
+    return start
+
+
+async def joined_lines():
+    """The two ends of a connection."""
+    here, there = (
+        (os.fdopen(reading, "rb", 0), os.fdopen(writing, "wb", 0)) for reading, writing in (os.pipe(), os.pipe())
+    )
+    return await JsonLines.over(here[0], there[1]), await JsonLines.over(there[0], here[1])
 
 
 async def test_a_prompt_streams_text_calls_plans_and_diffs_and_a_load_shows_them_again(editor, provider, work):
@@ -123,7 +156,7 @@ async def test_a_prompt_streams_text_calls_plans_and_diffs_and_a_load_shows_them
         ]
         assert (failed.status, "does not exist" in failed.content[0].content.text) == ("failed", True)
 
-    async with editor("--mode", "full") as client:
+    async with editor(mode="full") as client:
         await client.new()
         assert await client.prompt(*blocks) == "end_turn"
         check(client)
@@ -146,7 +179,7 @@ async def test_permission_requests_and_modes(editor, provider, work):
         return call("write_file", path=name, content="new")
 
     (work / "always").write_text("old")
-    async with editor("--mode", "ask", "--set", 'tools=["write_file", "exec_command", "delegate"]') as client:
+    async with editor(mode="ask", sets=['tools=["write_file", "exec_command", "delegate"]']) as client:
         modes = (await client.new()).modes
         assert (modes.current_mode_id, len(modes.available_modes)) == ("ask", 4)
         provider.script(write("once"), write("never"), write("always"), write("always"), "Done.")
@@ -183,7 +216,7 @@ async def test_permission_requests_and_modes(editor, provider, work):
 
 
 async def test_a_cancelled_prompt_answers_cancelled_whatever_it_was_doing(editor, provider, work):
-    async with editor("--mode", "full", "--ask", "write_file") as client:
+    async with editor(mode="full", ask=["write_file"]) as client:
         await client.new()
         for step, is_there in [
             (Reply("One, two", hold=threading.Event()), client.text),
@@ -203,7 +236,7 @@ async def test_a_cancelled_prompt_answers_cancelled_whatever_it_was_doing(editor
 
 
 async def test_endings_questions_and_bad_requests(editor, provider, work):
-    async with editor("--max-steps", "3") as client:
+    async with editor(max_steps=3) as client:
         await client.new()
         provider.script(call("ask_user", question="Which colour?"), "Blue it is.")
         assert (await client.prompt("Paint it."), client.text()) == ("end_turn", "Which colour?")
@@ -236,9 +269,21 @@ async def test_endings_questions_and_bad_requests(editor, provider, work):
                 await request
 
 
-async def test_an_approval_outlives_the_editor(editor, provider, work):
-    provider.script(call("write_file", path="a", content="x"), "Done.")
+async def test_open_sessions_are_limited_and_a_closed_one_makes_room(editor, monkeypatch):
+    monkeypatch.setattr("turnwheel.serve.acp.server.MAX_OPEN_SESSIONS", 2)
     async with editor() as client:
+        await client.new()
+        await client.new()
+        with pytest.raises(acp.RequestError, match="2 sessions are open"):
+            await client.new()
+        await client.load(client.id)  # which is one of the two
+        await client.agent.close_session(session_id=client.id)
+        await client.new()
+
+
+async def test_an_approval_outlives_the_editor(editor, editor_process, provider, work):
+    provider.script(call("write_file", path="a", content="x"), "Done.")
+    async with editor_process() as client:
         await client.new()
         await client.set_mode("ask")
         prompt = asyncio.create_task(client.prompt("Go."))
@@ -261,7 +306,7 @@ async def test_inputs_that_another_process_left_queued_are_shown_and_can_ask(edi
         await session.send("Left in the queue.")
     provider.allow_rewrite(1)
     provider.script(call("write_file", path="a", content="x"), call("ask_user", question="Which?"), "Blue. ", "Mine.")
-    async with editor("--mode", "ask") as client, asyncio.timeout(60):
+    async with editor(mode="ask") as client, asyncio.timeout(60):
         await client.load("s")
         client.choices.put_nowait("allow_once")
         assert (await client.prompt("From the editor."), client.text()) == ("end_turn", "Which?")
@@ -289,7 +334,7 @@ async def test_the_editors_mcp_servers_are_used_and_not_stored(editor, provider,
     note = schema.EnvVariable(name="NOTE", value="The code is 7.")
     server = schema.McpServerStdio(name="notes", command=sys.executable, args=["-c", MCP_SERVER], env=[note])
     requests = provider.script(call("mcp__notes__read"), "Done.")
-    async with editor("--mode", "full") as client:
+    async with editor(mode="full") as client:
         await client.new(mcp_servers=[server])
         await client.prompt("Read my note.")
     assert "The code is 7." in requests[1].results[0]

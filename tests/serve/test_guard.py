@@ -28,7 +28,7 @@ BODIES = {
 
 @pytest.fixture
 async def api(provider):
-    limits = ServerLimits(body_bytes=2000, body_seconds=1, nesting=4, sessions=3, streams=2)
+    limits = ServerLimits(body_bytes=2000, nesting=4, sessions=3, streams=2)
     agent = Agent(provider.model(), builtin_tools=["ask_user"])
     async with served(agent, limits=limits, hosts=["agents.test"], origins=["https://App.test:443/"]) as api:
         yield api
@@ -159,12 +159,13 @@ async def test_an_allowed_origin_passes_a_browsers_preflight(api):
     ],
     ids=["declared", "chunked", "stalled"],
 )
-async def test_a_body_is_refused_without_waiting_for_its_end(api, rest, status):
-    reader, writer = await asyncio.open_connection("127.0.0.1", api.base_url.port)
-    writer.write(f"POST /v1/sessions HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {TOKENS['bob']}\r\n".encode())
-    writer.write(rest)
-    assert (await reader.readline()).split()[1] == status
-    writer.close()
+async def test_a_body_is_refused_without_waiting_for_its_end(provider, rest, status):
+    head = f"POST /v1/sessions HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {TOKENS['bob']}\r\n"
+    async with served(Agent(provider.model()), limits=ServerLimits(body_bytes=2000, body_seconds=1)) as api:
+        reader, writer = await asyncio.open_connection("127.0.0.1", api.base_url.port)
+        writer.write(head.encode() + rest)
+        assert (await reader.readline()).split()[1] == status
+        writer.close()
 
 
 async def test_bad_bodies_are_explained(api, provider):

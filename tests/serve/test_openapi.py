@@ -26,6 +26,7 @@ async def test_schemathesis_finds_no_server_error(provider, work):
         command = [sys.executable, "-m", "schemathesis.cli", "run", f"{api.url}/openapi.json", "--seed", "1"]
         command += ["--checks", CHECKS, "--header", f"Authorization: {bearer('admin')['Authorization']}"]
         command += ["--phases", "examples,fuzzing", "--max-examples", "8"]
+        command += ["--suppress-health-check", "all", "--request-timeout", "60"]  # a loaded machine is no fault
         done = await asyncio.to_thread(subprocess.run, command, cwd=work, capture_output=True, text=True, check=False)
         assert done.returncode == 0, done.stdout + done.stderr
         assert (await api.ok("GET", session))["turns"] > 1, done.stdout

@@ -84,7 +84,9 @@ async def test_a_client_that_stalls_or_vanishes_does_not_hold_up_the_turn(api, p
     assert [int(line[4:]) for line in received.split(b"\n") if line.startswith(b"id: ")] == list(range(1, last + 1))
 
 
-async def test_a_client_that_never_reads_does_not_keep_the_server_from_stopping(provider):
+async def test_a_client_that_never_reads_does_not_keep_the_server_from_stopping(provider, monkeypatch):
+    monkeypatch.setattr("turnwheel.serve.service._LAST_EVENTS_SECONDS", 0.01)
+    monkeypatch.setattr("turnwheel.serve.listening._STRAGGLER_SECONDS", 0.05)
     provider.script("Done.")
     with socket.socket() as stalled:
         async with served(Agent(provider.model())) as api:
@@ -99,7 +101,8 @@ async def test_a_quiet_stream_has_heartbeats(api, monkeypatch):
         assert [await anext(stream.lines) for _ in range(3)] == [": heartbeat", "", ": heartbeat"]
 
 
-async def test_a_stream_ends_when_its_session_is_deleted(api):
+async def test_a_stream_ends_when_its_session_is_deleted(api, monkeypatch):
+    monkeypatch.setattr("turnwheel.serve.subscription._REST_POLL_SECONDS", 0.01)
     session = await api.new()
     async with api.watching(session) as stream:
         await api.ok("DELETE", session)

@@ -4,7 +4,6 @@ import socket
 import time
 
 import pytest
-from helpers import collect
 from wires import read_request, socket_server
 
 from turnwheel import UsageError
@@ -109,18 +108,22 @@ async def test_ask_user_parks_and_the_answer_is_not_fenced(provider, make_agent)
     assert requests[1].results == ["Green."]
 
 
-@pytest.mark.parametrize("attended", [True, False])
-async def test_a_question_with_a_time_limit_fails_as_input_timeout(provider, make_agent, attended):
+async def test_a_question_that_is_on_the_screen_for_too_long_fails_as_input_timeout(provider, make_agent):
     async def never(question):
         await asyncio.Future()
 
-    provider.script(call("ask_user", question="Well?", timeout_seconds=0.2))
-    async with make_agent(on_question=never if attended else None) as agent:
+    provider.script(call("ask_user", question="Well?", timeout_seconds=0.05))
+    result = await make_agent(on_question=never).run("Go.")
+    assert (result.outcome, result.error.code) == ("failed", "input_timeout")
+
+
+async def test_a_parked_question_takes_no_answer_past_its_time_limit(provider, make_agent, monkeypatch):
+    provider.script(call("ask_user", question="Well?", timeout_seconds=600))
+    async with make_agent() as agent:
         session = await agent.session()
-        result = await (await session.send("Go."))
-        if not attended:
-            await asyncio.sleep(result.questions[0].expires_at - time.time())
-            with pytest.raises(UsageError, match="run out"):
-                await session.answer(result.questions[0].id, text="Late.")
-            result = (await collect(await session.resume()))[-1]
+        (question,) = (await (await session.send("Go."))).questions
+        monkeypatch.setattr(time, "time", lambda: question.expires_at)
+        with pytest.raises(UsageError, match="run out"):
+            await session.answer(question.id, text="Late.")
+        result = await (await session.resume())
     assert (result.outcome, result.error.code) == ("failed", "input_timeout")

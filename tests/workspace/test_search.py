@@ -76,6 +76,13 @@ async def test_results_are_bounded_and_bad_patterns_explained(run, work, engine)
         assert "not a valid" in by_name[name, True].output
 
 
+@pytest.mark.parametrize(("over", "listed"), [(0, []), (1, ["a.log"])])
+async def test_a_gitignore_over_the_limit_is_not_applied(work, monkeypatch, over, listed):
+    monkeypatch.setenv("PATH", "")
+    plant(work, {"a.log": b"", ".gitignore": b"*.log\n".ljust(4 * 2**20 + over, b"#")})
+    assert (await search.find_files(work, "*.log", 10)).lines == listed
+
+
 async def test_a_runaway_pattern_times_out(run, work, monkeypatch):
     monkeypatch.setattr(search, "SEARCH_SECONDS", 0.2)
     plant(work, {"f": b"a" * 80 + b"!"})
