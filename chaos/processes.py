@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import faulthandler
+import functools
 import itertools
 import multiprocessing
 import os
@@ -101,13 +102,14 @@ def _die_before_commit(number):
     """The worst moment for a kill: all that leads up to a write has been done and said, and the write is lost."""
     connect, commits = sqlite3.connect, itertools.count(1)
 
-    def trace(statement):
-        if statement == "COMMIT" and next(commits) == number:
+    def trace(connection, statement):
+        commits_itself = statement.startswith("INSERT") and not connection.in_transaction
+        if (statement == "COMMIT" or commits_itself) and next(commits) == number:
             os.kill(os.getpid(), signal.SIGKILL)
 
     def traced(*arguments, **options):
         connection = connect(*arguments, **options)
-        connection.set_trace_callback(trace)
+        connection.set_trace_callback(functools.partial(trace, connection))
         return connection
 
     sqlite3.connect = traced

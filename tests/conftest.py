@@ -29,7 +29,7 @@ def pytest_collection_modifyitems(config, items):
 def isolated(request, tmp_path, monkeypatch):
     """No test sees the developer's keys or settings, or connects beyond loopback."""
     monkeypatch.setenv("TURNWHEEL_HOME", str(tmp_path / "state"))
-    for name in (*KEY_VARIABLES, "OPENAI_BASE_URL", "ANTHROPIC_BASE_URL"):
+    for name in (*KEY_VARIABLES, "OPENAI_BASE_URL", "ANTHROPIC_BASE_URL", "PYTHONUNBUFFERED"):
         monkeypatch.delenv(name, raising=False)
     if request.node.get_closest_marker("live"):
         return

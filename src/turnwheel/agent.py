@@ -24,6 +24,7 @@ from turnwheel.core.store import SessionInfo, Store
 from turnwheel.core.threads import on_loop
 from turnwheel.core.tool import Tool
 from turnwheel.core.turn import Turn
+from turnwheel.core.variables import encode_variables
 from turnwheel.extensions.code.settings import Code, CodeMode
 from turnwheel.extensions.context.settings import Context
 from turnwheel.extensions.finishing.settings import DoneCheck, KeepWorking
@@ -230,6 +231,7 @@ class Agent:
         images, variables = options.get("images", ()), options.get("variables")
         split_prompt(prompt, images)  # before a session is made for it
         self.definition.check_variables(variables)
+        encode_variables(variables or {})
         async with self:
             session = await self.session(
                 options.get("session_id"), deps=options.get("deps"), owner=options.get("owner")

@@ -55,35 +55,14 @@ def assemble(recipe: Recipe, family: list[Models] | None = None) -> Assembled:
     builtins, permissions = _builtins(recipe), recipe.permissions
     folder, is_small = builtins.folder, recipe.is_small
     structured = None if recipe.output is None else StructuredOutput(recipe.output)
-    outermost, innermost = recipe.telemetry.extensions(recipe.name)
-    seams = [
-        *outermost,
-        *([Deadline(recipe.limits.seconds)] if recipe.limits.seconds else []),
-        *(client for client in models.all() if isinstance(client, Extension)),
-        *builtins.extensions,
-        *_outside_tools(recipe),
-        *_scripts(recipe),
-        Seeding(recipe.context),
-        compaction := Compaction(recipe.context),
-        *_team(recipe, family),
-        *_finishing(recipe, builtins.launcher),
-        *recipe.extensions,
-        *([structured] if structured else []),
-        *_hooks(recipe),
-        Policy(permissions, folder),
-        Leases(),
-        Pager(from_start=folder is not None and recipe.builtin_tools is None and not is_small),
-        Retries(),
-        PromptWatch(),
-        Budget(),
-        *innermost,
-    ]
+    compaction = Compaction(recipe.context)
+    seams = Seams(_extensions(recipe, family, builtins, compaction, structured))
     default_instructions = "" if folder is None else prompts.SMALL if is_small else prompts.CODING
     definition = Definition(
         models=models,
         instructions="\n\n".join(filter(None, (default_instructions, recipe.instructions))),
         tools=[tool for tool in recipe.tools if isinstance(tool, Tool)],
-        seams=Seams(seams),
+        seams=seams,
         limits=recipe.limits,
         store=recipe.store,
         secrets=Secrets(
@@ -104,6 +83,39 @@ def assemble(recipe: Recipe, family: list[Models] | None = None) -> Assembled:
     if recipe.code.query_model:
         definition.check_priced(models.get(recipe.code.query_model))
     return Assembled(definition, builtins.sandbox)
+
+
+def _extensions(
+    recipe: Recipe,
+    family: list[Models],
+    builtins: _Builtins,
+    compaction: Compaction,
+    structured: StructuredOutput | None,
+) -> list[Extension]:
+    """Outermost first."""
+    outermost, innermost = recipe.telemetry.extensions(recipe.name)
+    return [
+        *outermost,
+        *([Deadline(recipe.limits.seconds)] if recipe.limits.seconds else []),
+        *(client for client in family[-1].all() if isinstance(client, Extension)),
+        *builtins.extensions,
+        *_outside_tools(recipe),
+        *_scripts(recipe),
+        Seeding(recipe.context),
+        compaction,
+        *_team(recipe, family),
+        *_finishing(recipe, builtins.launcher),
+        *recipe.extensions,
+        *([structured] if structured else []),
+        *_hooks(recipe),
+        Policy(recipe.permissions, builtins.folder),
+        Leases(),
+        Pager(from_start=builtins.folder is not None and recipe.builtin_tools is None and not recipe.is_small),
+        Retries(),
+        PromptWatch(),
+        Budget(),
+        *innermost,
+    ]
 
 
 def _with_guarded_files(recipe: Recipe) -> Recipe:

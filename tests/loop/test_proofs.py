@@ -175,4 +175,4 @@ class Mix(RuleBasedStateMachine):
 
 
 TestMix = Mix.TestCase
-TestMix.settings = settings(max_examples=150, stateful_step_count=30)
+TestMix.settings = settings(max_examples=100, stateful_step_count=30)

@@ -153,11 +153,7 @@ class TurnContext:
         before = {spec.name for spec in stored.tools} if stored else now
         model, added, removed = self.agent.models.default.name, sorted(now - before), sorted(before - now)
         entry = self.log.secrets.clean(e.Configured(model, instructions, specs, cause, added, removed))
-        if not stored or (stored.model, stored.instructions, stored.tools) != (
-            entry.model,
-            entry.instructions,
-            entry.tools,
-        ):
+        if not stored or _defined_by(stored) != _defined_by(entry):
             await self.append(msgspec.structs.replace(entry, supplied=list(self._supplied(entry.instructions))))
 
     def _supplied(self, instructions: str) -> Iterable[e.Supplied]:
@@ -215,11 +211,12 @@ class TurnContext:
     def input_tokens(self, request: Request) -> tuple[int, bool]:
         """The provider's last count plus an estimate of what was added since, and whether any of it is estimated."""
         state = self.state
-        comparable = self.extends_history(request) and not request.model.is_harness  # which counts many requests
-        if state.last_count and state.counted_at is not None and comparable:
+        if not self.extends_history(request):
+            return request.prompt_tokens + request.history.tokens, True
+        if state.last_count and state.counted_at is not None and not request.model.is_harness:  # it sums many requests
             added = state.history.tokens - state.counted_at
             return state.last_count.usage.total_tokens + added, added != 0
-        return request.prompt_tokens + request.history.tokens, True
+        return state.prompt_tokens + state.history.tokens, True
 
     def input_budget(self, model: ModelClient, output_cap: int | None) -> int | None:
         """The window less the output cap, and no more than the model's maximum input. None if neither is known."""
@@ -286,6 +283,10 @@ class TurnContext:
             if self.stopping or any(isinstance(mail, Input) and mail.when == "steer" for mail in inbox):
                 return
             await self._mail.wait()
+
+
+def _defined_by(entry: e.Configured) -> tuple[object, ...]:
+    return entry.model, entry.instructions, entry.tools
 
 
 def _has_fenced_input(state: State) -> bool:

@@ -1,10 +1,12 @@
 """The conversation as a model sees it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
+import msgspec
+
 from turnwheel.core.events import Message, ToolFinished
-from turnwheel.core.parts import Image, Part, ToolCall
+from turnwheel.core.parts import Image, Part, ToolCall, ToolSpec
 from turnwheel.core.text import estimate_tokens
 
 Item = Message | ToolFinished
@@ -70,6 +72,10 @@ class History:
             self.reasoning_from = len(self.items)
         if strip_images:
             self.images_from = len(self.items)
+
+
+def estimate_prompt(instructions: str, tools: Sequence[ToolSpec]) -> int:
+    return estimate_tokens(instructions) + estimate_tokens(msgspec.json.encode(tools).decode())
 
 
 def estimate_item(item: Item) -> int:

@@ -4,8 +4,8 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Collection
-from typing import NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from turnwheel.core.events import BaseEntry, Delta, Entry, Event, Message, Result, TurnStarted
@@ -22,7 +22,7 @@ RELAYED_POLL_SECONDS = 2.0
 _BOUNDARIES = (TurnStarted, Result)
 
 
-class Cursor(NamedTuple):
+class Cursor(Struct, frozen=True):
     """A subscriber's place: in the feed, and in the store for when the feed has moved on."""
 
     position: int

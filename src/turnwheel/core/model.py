@@ -5,15 +5,14 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from decimal import Decimal
 from typing import Any, Literal, Protocol, Self
 
-import msgspec
 from msgspec import Struct, field, structs
 
 from turnwheel.core.errors import TurnwheelError, UsageError
-from turnwheel.core.history import History
+from turnwheel.core.history import History, estimate_prompt
 from turnwheel.core.parts import Part, Text, ToolSpec, Usage
 from turnwheel.core.secrets import Secrets
 from turnwheel.core.settings import Settings, exact
-from turnwheel.core.text import estimate_tokens, shorten
+from turnwheel.core.text import shorten
 
 OWN_PURPOSES = ("step", "summary", "child")
 """Model calls that the loop needs, which do not count as side calls."""
@@ -100,7 +99,7 @@ class Request(Struct, frozen=True):
     @property
     def prompt_tokens(self) -> int:
         """An estimate of all but the history."""
-        return estimate_tokens(self.instructions) + estimate_tokens(msgspec.json.encode(self.tools).decode())
+        return estimate_prompt(self.instructions, self.tools)
 
     def replace(self, **changes: Any) -> Self:
         return structs.replace(self, **changes)

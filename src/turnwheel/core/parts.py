@@ -12,6 +12,7 @@ from turnwheel.core.errors import UsageError
 
 MAX_IMAGE_BYTES = 20 * 2**20
 MAX_ARGUMENT_DEPTH = 64
+_NOT_IN_NAMES = re.compile(r"[^a-zA-Z0-9_-]")
 _SIGNATURES = {b"\x89PNG\r\n\x1a\n": "png", b"\xff\xd8\xff": "jpeg", b"GIF87a": "gif", b"GIF89a": "gif"}
 
 
@@ -52,7 +53,7 @@ class ToolCall(Struct, frozen=True, omit_defaults=True, tag="tool_call"):
 
     @property
     def replayed_name(self) -> str:
-        return re.sub(r"[^a-zA-Z0-9_-]", "_", self.name)[:64] or "unnamed"
+        return _NOT_IN_NAMES.sub("_", self.name)[:64] or "unnamed"
 
     @property
     def replayed_arguments(self) -> str:

@@ -140,9 +140,8 @@ class Runner(Control):
         elif not await self._open_turn(await self._settle_inbox()):
             return
         assert self.log.state.turn
-        self.turn = turn = TurnContext(
-            self.agent, self.log, self._queued_deps.pop(self.log.state.turn.id, self.deps), self
-        )
+        deps = self._queued_deps.pop(self.log.state.turn.id, self.deps)
+        self.turn = turn = TurnContext(self.agent, self.log, deps, self)
         # A turn keeps the prompt that it began with, since the model's reasoning so far is bound to it.
         keep_prompt = turn.progress.steps > 0 and not redefine
         if not self._is_open():  # the agent began to close while this start was being stored

@@ -160,6 +160,8 @@ class State:
     title: str = ""
     history: History = field(default_factory=History)
     definition: e.Configured | None = None
+    prompt_tokens: int = 0
+    """An estimate of its instructions and tools."""
     turn: TurnState | None = None
     """The latest turn, whether or not it has ended."""
     turn_starts: dict[str, int] = field(default_factory=dict)

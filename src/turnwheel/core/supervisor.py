@@ -79,14 +79,15 @@ async def _settled(work: Callable[[], Awaitable[Ending]]) -> Ending:
 async def _watch(turn: TurnContext, work: "asyncio.Task[Ending]") -> None:
     """Wait until the work ends or has to."""
     await _attend(turn, lambda: work.done() or turn.stopping is not None)
-    # A suspension lets running tools finish: what they did would otherwise be unknown when the turn resumes.
-    try:
-        async with asyncio.timeout(GRACE_SECONDS):
-            await _attend(
-                turn, lambda: work.done() or not (turn.running_calls and turn.stopping and turn.stopping.pauses)
-            )
-    except TimeoutError:
-        return
+    if _awaits_tools(turn):
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(GRACE_SECONDS):
+                await _attend(turn, lambda: work.done() or not _awaits_tools(turn))
+
+
+def _awaits_tools(turn: TurnContext) -> bool:
+    """A suspension lets running tools finish: what they did would otherwise be unknown when the turn resumes."""
+    return bool(turn.running_calls and turn.stopping and turn.stopping.pauses)
 
 
 async def _attend(turn: TurnContext, until: Callable[[], bool]) -> None:
@@ -101,7 +102,7 @@ async def _end(turn: TurnContext, work: "asyncio.Task[Ending]") -> None:
         if not turn.cancel_signal.is_set():
             turn.cancel_signal.set()
             work.cancel()
-        had_its_grace = turn.running_calls and turn.stopping and turn.stopping.pauses
+        had_its_grace = _awaits_tools(turn)
         await asyncio.wait([work], timeout=GRACE_SECONDS / 5 if had_its_grace else GRACE_SECONDS)
     turn.closed = True
     if not work.done():

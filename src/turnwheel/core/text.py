@@ -14,6 +14,7 @@ FENCE_INSTRUCTIONS = (
 _INVISIBLE = r"\xad\u034f\u061c\u180e\u200b-\u200f\u202a-\u202e\u2060-\u206f\ufe00-\ufe0f\ufeff\U000e0000-\U000e0fff"
 _GAP = rf"[\s/_{_INVISIBLE}-]*+"
 _FENCE_MARKER = f"(?i)<(?={''.join(_GAP + letter for letter in 'untrustedcontent')})"  # compiled on first use
+_NOT_IN_SOURCES = re.compile(r"[^\w.:-]")
 _ID_ALPHABET = (string.ascii_lowercase + string.digits).encode()
 _TO_ID_ALPHABET = bytes(_ID_ALPHABET[byte % len(_ID_ALPHABET)] for byte in range(256))
 
@@ -41,7 +42,7 @@ def fenced(text: str, source: str | None) -> str:
     """Mark text as untrusted, defusing any marker inside it. With no source, the text is trusted and unchanged."""
     if source is None:
         return text
-    name = re.sub(r"[^\w.:-]", "_", source)
+    name = _NOT_IN_SOURCES.sub("_", source)
     defused = re.sub(_FENCE_MARKER, "&lt;", text) if "<" in text else text
     return f"<untrusted-content source={name}>\n{defused}\n</untrusted-content>"
 

@@ -12,7 +12,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from turnwheel.core import events as e
-from turnwheel.core.history import History, Item
+from turnwheel.core.history import History, Item, estimate_prompt
 from turnwheel.core.model import OWN_PURPOSES
 from turnwheel.core.parts import Text, ToolCall
 from turnwheel.core.state import OUTCOME_UNKNOWN, CallState, Checkpoint, Child, Lease, State, Step, TurnState
@@ -97,6 +97,7 @@ def _rewrite(state: State, items: list[Item], cause: str) -> None:
 
 def _configure(state: State, entry: e.Configured) -> None:
     earlier, state.definition = state.definition, entry
+    state.prompt_tokens = estimate_prompt(entry.instructions, entry.tools)
     if earlier is None:
         return
     if earlier.model != entry.model:
@@ -160,9 +161,8 @@ def _revoke(state: State, entry: e.Revoked) -> None:
 
 
 def _use_lease(state: State, entry: e.ToolStarted) -> None:
-    if lease := next(
-        (each for each in state.leases.values() if each.covers(entry.name) and not each.ended(entry.at)), None
-    ):
+    holding = (each for each in state.leases.values() if each.covers(entry.name) and not each.ended(entry.at))
+    if lease := next(holding, None):
         lease.used, state.grants_seq = lease.used + 1, entry.seq
 
 

@@ -61,20 +61,22 @@ class ChatTranscript(Transcript):
         self.data += (b"," if self.data else b"") + encode(message)
         self._last_role = message["role"]
 
-    def body(self, request: Request, options: Options) -> bytes:
-        self._end_results()
+    def fields(self, request: Request, cap: int | None) -> Json:
         effort: Any = self.target.model.effort
         *outer, innermost = path = self.target.preset.effort_path
-        own = {
+        return {
             "stream_options": {"include_usage": True},
             "prompt_cache_key": self.cache_key,
-            self.target.cap_field: options.cap,
+            self.target.cap_field: cap,
             path[0]: {innermost: effort} if effort and outer else effort,
             "tools": [{"type": "function", "function": spec} for spec in request.tools] or None,
             "tool_choice": "none" if request.text_only and request.tools else None,
         }
+
+    def body(self, request: Request, options: Options) -> bytes:
+        self._end_results()
         system = encode({"role": "system", "content": request.instructions}) + b"," if request.instructions else b""
-        return b"".join((self.fields(own), b',"messages":[', system, self.data, b"]}"))
+        return b"".join((self.opening(request, options.cap), b',"messages":[', system, self.data, b"]}"))
 
 
 def _content(part: Text | Image) -> Json:

@@ -30,6 +30,7 @@ _MANAGED_FIELDS = {
     "stream",
     "messages",
     "input",
+    "previous_response_id",
 }
 
 

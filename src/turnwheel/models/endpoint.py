@@ -37,23 +37,22 @@ class Endpoint:
         """Give the reader each event of the reply. A redirect is an error, since following it would send the key on."""
         try:
             pool = self._pool = self._pool or Pool(Route.to(self._url, direct=self._direct))
-            async with asyncio.timeout(self._silence) as deadline:
-                response = await pool.request("POST", headers, body)
-                try:
-                    if response.status >= 300:
-                        deadline.reschedule(None)
-                        error_body = await _error_body(response)
-                        raise failures.from_response(response.status, response.headers, error_body, secrets)
-                    await self._read(response, reader, deadline)
-                finally:
-                    pool.release(response)
+            response = await pool.request("POST", headers, body, asyncio.get_running_loop().time() + self._silence)
+            try:
+                if response.status >= 300:
+                    raise failures.from_response(
+                        response.status, response.headers, await _error_body(response), secrets
+                    )
+                await self._read(response, reader)
+            finally:
+                pool.release(response)
         except (ConnectError, RouteError) as error:
             raise self._unreachable(error) from error
         except OSError as error:
             if not reader.finished:  # otherwise only the usage can be missing
                 raise self._broken(error) from error
 
-    async def _read(self, response: Connection, reader: Reader, deadline: asyncio.Timeout) -> None:
+    async def _read(self, response: Connection, reader: Reader) -> None:
         clock, parser = asyncio.get_running_loop().time, EventParser()
         progress_at = clock()
         eventless: bytearray | None = bytearray()  # the body so far, while it may not be a stream at all
@@ -67,9 +66,9 @@ class Endpoint:
             if response.complete:
                 continue
             if reader.finished:
-                deadline.reschedule(progress_at + (AFTER_END_SECONDS if reader.ended else AFTER_FINISH_SECONDS))
+                response.deadline = progress_at + (AFTER_END_SECONDS if reader.ended else AFTER_FINISH_SECONDS)
             else:
-                deadline.reschedule(min(clock() + self._silence, progress_at + KEEPALIVE_PATIENCE * self._silence))
+                response.deadline = min(clock() + self._silence, progress_at + KEEPALIVE_PATIENCE * self._silence)
         if not reader.ended:
             reader.take(parser.close())
         if eventless and isinstance(whole := parse_json(bytes(eventless)), dict):
@@ -109,9 +108,8 @@ class Endpoint:
 
 
 async def _error_body(response: Connection) -> bytes:
-    body = b""
+    body, response.deadline = b"", asyncio.get_running_loop().time() + ERROR_BODY_SECONDS
     with contextlib.suppress(OSError):  # the status is known, whatever becomes of the body
-        async with asyncio.timeout(ERROR_BODY_SECONDS):
-            while len(body) < ERROR_BODY_BYTES and (chunk := await response.read()):
-                body += chunk
+        while len(body) < ERROR_BODY_BYTES and (chunk := await response.read()):
+            body += chunk
     return body[:ERROR_BODY_BYTES]

@@ -122,11 +122,9 @@ def _code(status: int, evidence: str) -> str:
         return "server_error"
     if status < 400:
         return "redirected"
-    if status in (400, 404, 413, 422) and (
-        kinds := [code for code, pattern in _REJECTIONS if pattern.search(evidence)]
-    ):
-        return kinds[0]
-    return _CODE_OF_STATUS.get(status, "bad_request")
+    rejections = _REJECTIONS if status in (400, 404, 413, 422) else ()
+    named = (code for code, pattern in rejections if pattern.search(evidence))
+    return next(named, _CODE_OF_STATUS.get(status, "bad_request"))
 
 
 def _envelope(payload: Any) -> dict[str, Any]:

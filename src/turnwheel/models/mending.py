@@ -2,6 +2,8 @@
 
 import re
 
+from msgspec.structs import replace
+
 from turnwheel.core.model import DEFAULT_OUTPUT_CAP
 from turnwheel.models.failures import ProviderError
 from turnwheel.models.wire import Options, Target
@@ -28,22 +30,22 @@ _INPUT_AND_WINDOW = (
 
 def within_largest_cap(target: Target, options: Options) -> Options:
     largest = target.largest_cap
-    return options._replace(cap=largest) if largest and options.cap and options.cap > largest else options
+    return replace(options, cap=largest) if largest and options.cap and options.cap > largest else options
 
 
 def mended(target: Target, error: ProviderError, options: Options, lessons_when_sent: int) -> Options | None:
     """How to send the request again, if the rejection says."""
     cap = options.cap or (DEFAULT_OUTPUT_CAP if target.preset.wire == "messages" else None)
     if error.code == "response_forgotten":
-        return options._replace(resend_all=True) if target.model.continuation and not options.resend_all else None
+        return replace(options, resend_all=True) if target.model.continuation and not options.resend_all else None
     if cap and (sizes := next(filter(None, (pattern.search(error.evidence) for pattern in _INPUT_AND_WINDOW)), None)):
         room = int(sizes["window"]) - int(sizes["input"])
-        return options._replace(cap=room) if _LEAST_USEFUL_CAP <= room < cap else None
+        return replace(options, cap=room) if _LEAST_USEFUL_CAP <= room < cap else None
     if error.code != "bad_request":
         return None
     target.lessons += _learn(target, error.evidence, cap)
     # Another session may have been taught the same lesson while this request was on its way.
-    return options._replace(cap=cap) if target.lessons != lessons_when_sent else None
+    return replace(options, cap=cap) if target.lessons != lessons_when_sent else None
 
 
 def _learn(target: Target, evidence: str, cap: int | None) -> bool:

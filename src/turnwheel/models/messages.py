@@ -58,14 +58,17 @@ class MessagesTranscript(Transcript):
             earlier = self._user_ends[-1:] if opens else self._user_ends[:-1]
             self._user_ends = [*earlier, len(self.data) - 1]
 
-    def body(self, request: Request, options: Options) -> bytes:
-        model, cap = self.target.model, options.cap or DEFAULT_OUTPUT_CAP
-        caches = "cache_control" not in self.target.unsupported
+    @property
+    def _caches(self) -> bool:
+        return "cache_control" not in self.target.unsupported
+
+    def fields(self, request: Request, cap: int | None) -> Json:
+        model, cap = self.target.model, cap or DEFAULT_OUTPUT_CAP
         system: list[Json] = [{"type": "text", "text": request.instructions}] if request.instructions else []
         tools = [{"name": t.name, "description": t.description, "input_schema": t.parameters} for t in request.tools]
-        if caches and (fixed := system or tools):
+        if self._caches and (fixed := system or tools):
             fixed[-1]["cache_control"] = _CACHE
-        own = {
+        return {
             "max_tokens": cap,
             "thinking": _thinking(model.thinking, cap),
             "output_config": {"effort": model.effort} if model.effort else None,
@@ -73,11 +76,13 @@ class MessagesTranscript(Transcript):
             "tool_choice": {"type": "none"} if request.text_only and tools else None,
             "system": system or None,
         }
+
+    def body(self, request: Request, options: Options) -> bytes:
         # A marker looks back only 20 blocks, so the end of the request before this one gets one too.
         with memoryview(self.data) as data:
-            pieces: list[bytes | memoryview] = [self.fields(own), b',"messages":[']
+            pieces: list[bytes | memoryview] = [self.opening(request, options.cap), b',"messages":[']
             start = 0
-            for end in self._user_ends if caches else ():
+            for end in self._user_ends if self._caches else ():
                 pieces += (data[start:end], _MARKER)
                 start = end
             body = b"".join((*pieces, data[start:], b"]}]}"))

@@ -51,9 +51,8 @@ class ResponsesTranscript(Transcript):
     def _add(self, item: Json) -> None:
         self.data += (b"," if self.data else b"") + encode(item)
 
-    def body(self, request: Request, options: Options) -> bytes:
+    def fields(self, request: Request, cap: int | None) -> Json:
         model = self.target.model
-        continues = model.continuation and self._previous_id and not options.resend_all
         tools = [
             {
                 "type": "function",
@@ -64,19 +63,25 @@ class ResponsesTranscript(Transcript):
             }
             for t in request.tools
         ]
-        own = {
+        return {
             "store": model.continuation,
             "include": ["reasoning.encrypted_content"],  # with continuation too, in case the server forgets
             "prompt_cache_key": self.cache_key,
-            "previous_response_id": self._previous_id if continues else None,
-            "max_output_tokens": options.cap and max(options.cap, _LEAST_CAP),
+            "max_output_tokens": cap and max(cap, _LEAST_CAP),
             "reasoning": {"effort": model.effort} if model.effort else None,
             "tools": tools or None,
             "tool_choice": "none" if request.text_only and tools else None,
             "instructions": request.instructions or None,
         }
-        items = self.data[self._previous_end :] if continues else self.data
-        return b"".join((self.fields(own), b',"input":[', items, b"]}"))
+
+    def body(self, request: Request, options: Options) -> bytes:
+        opening, items = self.opening(request, options.cap), self.data
+        if self.target.model.continuation and self._previous_id and not options.resend_all:
+            opening, items = (
+                opening + b',"previous_response_id":' + encode(self._previous_id),
+                items[self._previous_end :],
+            )
+        return b"".join((opening, b',"input":[', items, b"]}"))
 
 
 def _content(part: Text | Image) -> Json:

@@ -6,7 +6,7 @@ import re
 from abc import ABC, abstractmethod
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import msgspec
 from msgspec.structs import replace
@@ -41,7 +41,7 @@ class Target:
     lessons: int = 0
 
 
-class Options(NamedTuple):
+class Options(msgspec.Struct, frozen=True):
     """What may differ between two sendings of one request."""
 
     cap: int | None
@@ -59,6 +59,8 @@ class Transcript(ABC):
     count: int = 0
     _unanswered: deque[str] = field(default_factory=deque)
     _used_ids: set[str] = field(default_factory=set)
+    _opening: bytes = b""
+    _opened_for: tuple[object, ...] = ()
 
     @staticmethod
     def auth_headers(key: str | None) -> dict[str, str]:
@@ -73,6 +75,10 @@ class Transcript(ABC):
 
     @abstractmethod
     def add_result(self, call_id: str, text: str, images: list[Image], *, is_error: bool) -> None: ...
+
+    @abstractmethod
+    def fields(self, request: Request, cap: int | None) -> Json:
+        """Those of a request beside its history. One that is None is left out."""
 
     @abstractmethod
     def body(self, request: Request, options: Options) -> bytes: ...
@@ -122,16 +128,20 @@ class Transcript(ABC):
         self._unanswered.append(wire_id)
         return ToolCall(call.replayed_name, call.replayed_arguments, wire_id, extra=call.extra if opaque else None)
 
-    def fields(self, own: Json) -> bytes:
-        """The request's other fields, as the start of a JSON object that the history can be added to."""
+    def opening(self, request: Request, cap: int | None) -> bytes:
+        """The start of a JSON object that the history can be added to. From step to step it is mostly the same."""
+        basis = (request.instructions, request.tools, request.text_only, cap, self.target.lessons)
+        if basis != self._opened_for:
+            self._opening, self._opened_for = encode(self._all_fields(request, cap))[:-1], basis
+        return self._opening
+
+    def _all_fields(self, request: Request, cap: int | None) -> Json:
         model, unsupported = self.target.model, self.target.unsupported
-        fields = {"model": model.model_id, "stream": True, "temperature": model.temperature} | own
+        fields = {"model": model.model_id, "stream": True, "temperature": model.temperature} | self.fields(request, cap)
         for name, value in model.extra_body.items():
             both_tables = isinstance(value, dict) and isinstance(fields.get(name), dict)
             fields[name] = fields[name] | value if both_tables else value
-        return encode({name: value for name, value in fields.items() if value is not None and name not in unsupported})[
-            :-1
-        ]
+        return {name: value for name, value in fields.items() if value is not None and name not in unsupported}
 
 
 async def _user_parts(message: Message, channel: Channel, *, with_images: bool) -> list[Text | Image]:

@@ -4,6 +4,7 @@ A general client costs more for each request than all the rest of a step does, a
 """
 
 import asyncio
+import math
 import select
 import threading
 import time
@@ -49,23 +50,24 @@ class Connection(asyncio.BufferedProtocol):
         self.headers: dict[str, str] = {}
         self.complete = False
         self.idle_since = 0.0
+        self.deadline = math.inf
+        """On the event loop's clock. A wait that passes it raises TimeoutError."""
         self._parser = httptools.HttpResponseParser(self)
         self._pieces: list[bytes] = []
         self._head_bytes = 0
         self._reusable = False
         self._inflate: zlib._Decompress | None = None
         self._error: OSError | None = None
+        self._loop = asyncio.get_running_loop()
         self._waiter: asyncio.Future[None] | None = None
+        self._alarm: asyncio.TimerHandle | None = None
+        self._poll = select.poll()
 
-    async def request(self, method: str, target: str, headers: Mapping[str, str], body: bytes = b"") -> None:
+    async def request(self, head: bytes, body: bytes = b"", deadline: float = math.inf) -> None:
         """Send a request, and wait for the response's status and headers."""
         self.status, self.headers, self.complete, self._reusable, self._head_bytes = 0, {}, False, False, 0
-        lines = [f"{method} {target} HTTP/1.1", *(f"{name}: {value}" for name, value in headers.items())]
-        if not all(map(str.isprintable, lines)):
-            raise ValueError("A URL or a header holds a control character.")
-        if body:
-            lines.append(f"content-length: {len(body)}")
-        self.send("\r\n".join([*lines, "\r\n"]).encode(), body)
+        self.deadline = deadline
+        self.send(head + (b"content-length: %d\r\n\r\n" % len(body) if body else b"\r\n"), body)
         while not self.status:
             await self._more()
 
@@ -88,9 +90,7 @@ class Connection(asyncio.BufferedProtocol):
     @property
     def is_quiet(self) -> bool:
         """The server may have closed it since the event loop last looked, if a step never had to wait."""
-        poll = select.poll()
-        poll.register(self.transport.get_extra_info("socket"), select.POLLIN)
-        return not poll.poll(0)
+        return not self._poll.poll(0)
 
     def close(self) -> None:
         self.transport.abort()
@@ -98,8 +98,26 @@ class Connection(asyncio.BufferedProtocol):
     def _more(self) -> "asyncio.Future[None]":
         if self._error:
             raise self._error
-        self._waiter = asyncio.Future()
+        if self._loop.time() >= self.deadline:
+            raise TimeoutError
+        self._set_alarm()
+        self._waiter = self._loop.create_future()
         return self._waiter
+
+    def _set_alarm(self) -> None:
+        """The deadline moves on with each piece of a stream, so an alarm is left to ring early and be set again."""
+        if self.deadline < (self._alarm.when() if self._alarm else math.inf):
+            self._clear_alarm()
+            self._alarm = self._loop.call_at(self.deadline, self._ring)
+
+    def _clear_alarm(self) -> None:
+        if self._alarm:
+            self._alarm.cancel()
+            self._alarm = None
+
+    def _ring(self) -> None:
+        self._alarm = None
+        self._wake()
 
     def _wake(self) -> None:
         if self._waiter and not self._waiter.done():
@@ -109,6 +127,7 @@ class Connection(asyncio.BufferedProtocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
+        self._poll.register(transport.get_extra_info("socket"), select.POLLIN)
 
     def get_buffer(self, sizehint: int) -> memoryview:
         return _receiver.buffer
@@ -128,6 +147,7 @@ class Connection(asyncio.BufferedProtocol):
         delimited = "content-length" in self.headers or "chunked" in self.headers.get("transfer-encoding", "").lower()
         self.complete |= bool(self.status) and not (delimited or exc or self._error)
         self._error = self._error or ConnectionResetError(str(exc or "the server closed the connection"))
+        self._clear_alarm()
         self._wake()
 
     # Called by the parser
@@ -167,6 +187,8 @@ class Pool:
         self._route = route
         self._address = address or route.host
         self._idle: list[Connection] = []
+        self._latest: tuple[str, Mapping[str, str]] | None = None
+        self._latest_head = b""
         forwarded = route.proxy is not None and not route.secure
         self._target = f"http://{route.authority}{route.target}" if forwarded else route.target
         self._headers = {
@@ -175,11 +197,17 @@ class Pool:
             **(route.proxy_headers if forwarded else {}),
         }
 
-    async def request(self, method: str, headers: dict[str, str], body: bytes = b"") -> Connection:
+    async def request(
+        self, method: str, headers: Mapping[str, str], body: bytes = b"", deadline: float = math.inf
+    ) -> Connection:
         """Returns once the response has begun. Hand the connection to `release` when done with it."""
-        connection = self._reused() or await self._connect()
+        if (method, headers) != self._latest:
+            self._latest_head = _head(method, self._target, {**self._headers, **headers})
+            self._latest = (method, dict(headers))
+        head = self._latest_head
+        connection = self._reused() or await self._connect(deadline)
         try:
-            await connection.request(method, self._target, self._headers | headers, body)
+            await connection.request(head, body, deadline)
         except BaseException:
             connection.close()
             raise
@@ -205,10 +233,10 @@ class Pool:
             connection.close()
         return None
 
-    async def _connect(self) -> Connection:
+    async def _connect(self, deadline: float) -> Connection:
         route, proxy = self._route, self._route.proxy
         try:
-            async with asyncio.timeout(CONNECT_SECONDS):
+            async with asyncio.timeout_at(min(deadline, asyncio.get_running_loop().time() + CONNECT_SECONDS)):
                 if proxy is None:
                     return await _open(self._address, route.port, route.host if route.secure else None)
                 host, secure = proxy.hostname or "", proxy.scheme == "https"
@@ -216,6 +244,14 @@ class Pool:
                 return await _tunnel(connection, route) if route.secure else connection
         except OSError as error:
             raise ConnectError(str(error) or "it timed out") from error
+
+
+def _head(method: str, target: str, headers: Mapping[str, str]) -> bytes:
+    """All but its length and its end."""
+    lines = [f"{method} {target} HTTP/1.1", *(f"{name}: {value}" for name, value in headers.items())]
+    if not all(map(str.isprintable, lines)):
+        raise ValueError("A URL or a header holds a control character.")
+    return "\r\n".join([*lines, ""]).encode()
 
 
 async def _open(address: str, port: int, tls_name: str | None) -> Connection:
@@ -229,7 +265,7 @@ async def _open(address: str, port: int, tls_name: str | None) -> Connection:
 async def _tunnel(proxy: Connection, route: Route) -> Connection:
     where = route.authority if route.authority.endswith(f":{route.port}") else f"{route.authority}:{route.port}"
     try:
-        await proxy.request("CONNECT", where, {"host": where} | route.proxy_headers)
+        await proxy.request(_head("CONNECT", where, {"host": where} | route.proxy_headers))
         if proxy.status >= 300:
             raise ProxyRefusedError(proxy.status)
         inner, loop = Connection(), asyncio.get_running_loop()

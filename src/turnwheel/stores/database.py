@@ -22,6 +22,8 @@ T = TypeVar("T")
 
 BUSY_SECONDS = 30.0
 _QUICK_SYNC_SECONDS = 0.001
+_PAGE_BYTES = 2048  # each commit writes whole pages, and most entries are a few hundred bytes
+_LOG_PAGES = 400  # then the log is written over, and a file that does not grow is quicker to sync
 _APPLICATION_ID = 0x54574845  # "TWHE"
 _SCHEMA = """
 CREATE TABLE sessions (
@@ -119,10 +121,12 @@ class Database:
         try:
             is_new = self._is_new(connection)
             if is_new:
+                connection.execute(f"PRAGMA page_size = {_PAGE_BYTES}")
                 connection.execute("PRAGMA auto_vacuum = INCREMENTAL")
             if connection.execute("PRAGMA journal_mode = WAL").fetchone() != ("wal",):
                 raise StoreError(f"The store {self.path} cannot use a write-ahead log. Keep it on a local disk.")
             connection.execute("PRAGMA synchronous = NORMAL")
+            connection.execute(f"PRAGMA wal_autocheckpoint = {_LOG_PAGES}")
             connection.execute("PRAGMA secure_delete = FAST")
             if is_new:
                 _in_transaction(connection, self._create)

@@ -28,9 +28,8 @@ class _File:
             if _PER_DESCRIPTOR:
                 fcntl.fcntl(self.descriptor, fcntl.F_OFD_SETLK, _FLOCK.pack(kind, os.SEEK_SET, byte, 1, 0))
             else:
-                fcntl.lockf(
-                    self.descriptor, fcntl.LOCK_UN if kind == fcntl.F_UNLCK else fcntl.LOCK_EX | fcntl.LOCK_NB, 1, byte
-                )
+                operation = fcntl.LOCK_UN if kind == fcntl.F_UNLCK else fcntl.LOCK_EX | fcntl.LOCK_NB
+                fcntl.lockf(self.descriptor, operation, 1, byte)
         except OSError as error:
             if error.errno in (errno.EACCES, errno.EAGAIN):
                 return False
@@ -74,8 +73,9 @@ def share(path: Path, byte: int) -> None:
 def release(path: Path, byte: int) -> None:
     with _guard:
         if (file := _files.get(path)) and byte in file.held:
-            file.held -= Counter([byte])
-            if byte not in file.held:
+            file.held[byte] -= 1
+            if not file.held[byte]:
+                del file.held[byte]
                 file.set(fcntl.F_UNLCK, byte)
             _close_if_unused(path)
 

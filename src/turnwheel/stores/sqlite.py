@@ -22,6 +22,10 @@ _LAST_SEQ = 2**32 - 1
 _LATEST = f"FROM entries WHERE place BETWEEN number << 32 AND (number << 32) + {_LAST_SEQ} ORDER BY place DESC LIMIT 1"
 _INFO = f"SELECT number, info, (SELECT at {_LATEST}) FROM sessions"
 _POSITION = f"SELECT number, token, (SELECT place & {_LAST_SEQ} {_LATEST}) FROM sessions WHERE id = ?"
+# A stale writer's body comes out as NULL, which the table refuses.
+_APPEND_ONE = f"""INSERT OR IGNORE INTO entries VALUES (?, ?, (
+    SELECT ? FROM sessions WHERE number = ? AND token = ? AND coalesce((SELECT place & {_LAST_SEQ} {_LATEST}), 0) = ?
+))"""
 
 
 class SqliteStore(Store):
@@ -127,6 +131,11 @@ class SqliteStore(Store):
         summary: Summary | None = None,
         spend: tuple[str, Spend] | None = None,
     ) -> None:
+        if len(entries) == 1 and not (consume or summary or spend) and (number := self._owned.get((session_id, token))):
+            row = (*_entry_row(number, entries[0]), number, token, expected_seq)
+            if await self._db.run(lambda db: db.execute(_APPEND_ONE, row).rowcount):  # one statement for the usual four
+                return
+
         def append(db: Connection) -> None:
             number, current_token, seq = _row(db, _POSITION, session_id)
             if (session_id, token) not in self._owned or (current_token, seq or 0) != (token, expected_seq):
@@ -235,8 +244,11 @@ def _number(db: Connection, session_id: str) -> int:
 
 
 def _insert(db: Connection, number: int, entries: Sequence[Entry]) -> None:
-    rows = [((number << 32) + each.seq, each.at, entry_body(each)) for each in entries]
-    db.executemany("INSERT INTO entries VALUES (?, ?, ?)", rows)
+    db.executemany("INSERT INTO entries VALUES (?, ?, ?)", [_entry_row(number, each) for each in entries])
+
+
+def _entry_row(number: int, entry: Entry) -> tuple[int, float, bytes]:
+    return (number << 32) + entry.seq, entry.at, entry_body(entry)
 
 
 def _spent(db: Connection, day: str) -> Spend:
