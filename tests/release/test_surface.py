@@ -49,6 +49,8 @@ ONLY = {
 ATTRIBUTES = {
     "Agent": "name version description limits permissions store",
     "Session": "id",
+    "Provider": "requests faults",
+    "ScriptedModel": "requests faults",
     "Turn": "id session_id",
     "ToolContext": "call_id session_id deps cancel_signal turn",
     "TurnContext": "id session_id deps limits tools scratch report",
@@ -87,7 +89,7 @@ def members(name, kind):
         yield from (f"{name}.{field}" for field in kind.__struct_fields__)
     elif dataclasses.is_dataclass(kind) and short in MADE_FOR_YOU:
         yield from (f"{name}.{field.name}" for field in dataclasses.fields(kind))
-    source = inspect.getsource(kind.__init__) if short in ATTRIBUTES else ""
+    source = "".join(map(inspect.getsource, kind.__mro__[:-1])) if short in ATTRIBUTES else ""
     yield from (f"{name}.{key}" for key in ATTRIBUTES.get(short, "").split() if re.search(rf"self\.{key}\b", source))
     for key, found in inspect.getmembers_static(kind):
         promised = key in ONLY[short].split() if short in ONLY else key not in INTERNAL and not key.startswith("_")

@@ -68,7 +68,6 @@ def served_agent(flags: Flags, store: str | None) -> Agent:
         setup.workspace,
         store=open_store(store_path(store)),
         name=setup.table.get("name") or (setup.agent_file.stem if setup.agent_file else setup.workspace.name),
-        output=setup.schema,
         control_files=filter(None, [setup.agent_file]),
     )
 
