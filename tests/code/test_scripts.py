@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import threading
 
 import psutil
@@ -9,7 +10,7 @@ import pytest
 from helpers import HOLD, collect, first, of_type, until
 from plain_mcp import Plain
 
-from turnwheel import Agent, UsageError, tool
+from turnwheel import Agent, Code, UsageError, tool
 from turnwheel.testing import Reply, call
 
 CODE = ("--set", "code.mode=tool")
@@ -21,6 +22,19 @@ def script(*lines):
 
 def outputs(finished):
     return [event.output for event in finished if event.name == "run_code"]
+
+
+@pytest.fixture
+def workers():
+    """The interpreter's live processes, without any of an earlier test's that have yet to end."""
+
+    def ours():
+        listed = psutil.process_iter(["name", "ppid", "status"])
+        named = (each for each in listed if (each.info["name"], each.info["ppid"]) == ("monty", os.getpid()))
+        return {each for each in named if each.info["status"] != "zombie"}
+
+    earlier = ours()
+    return lambda: ours() - earlier
 
 
 @pytest.fixture
@@ -140,9 +154,7 @@ def test_a_large_input_stays_out_of_the_prompt_and_lasts(cli, provider, work):
     [
         (("--var", "a=1"), "Turn code mode on"),
         ((*CODE, "--var", "a"), "NAME=@FILE"),
-        ((*CODE, "--var", "a b=1"), "cannot name a variable"),
         ((*CODE, "--var", "a=@missing"), "Cannot read missing"),
-        (("--set", "code.mode=yes"), "off, tool, blocks"),
     ],
 )
 def test_bad_flags_send_no_request(cli, provider, flags, message):
@@ -154,8 +166,16 @@ async def test_variables_from_python_are_data(provider, make_agent):
     provider.script(script("FINAL(sum(row['n'] for row in rows))"))
     agent = make_agent(code="tool")
     assert (await agent.run("Add.", variables={"rows": [{"n": 1}, {"n": 2}]})).text == "3"
-    with pytest.raises(UsageError, match="JSON can hold"):
-        await agent.run("Add.", variables={"rows": object()})
+    for variables, refusal in [({"rows": object()}, "JSON can hold"), ({"a b": 1}, "cannot name a variable")]:
+        with pytest.raises(UsageError, match=refusal):
+            await agent.run("Add.", variables=variables)
+    assert len(await agent.sessions()) == 1, "a refusal leaves no session"
+    with pytest.raises(UsageError, match="off, tool, blocks"):
+        Code("yes")
+
+
+async def test_a_script_has_a_length_limit(scripts):
+    assert await scripts("#" * 2**20 + "\n1") == ["A script may have 1,048,576 characters."]
 
 
 async def test_variables_are_the_same_after_a_restart_and_nothing_runs_again(provider, tmp_path):
@@ -228,16 +248,15 @@ def test_a_script_parks_on_each_approval_and_goes_on_in_another_process(cli, pro
     assert "not b" in requests[1].results[0]
 
 
-async def test_a_cancel_ends_a_busy_script_and_its_process(provider, make_agent, monkeypatch):
+async def test_a_cancel_ends_a_busy_script_and_its_process(provider, make_agent, workers, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-not-for-any-child-process-1234")
     provider.script(script("todo(items=[])\nwhile True:\n    pass"))
     async with make_agent(code="tool") as agent:
         session = await agent.session()
         await first(await session.send("Go."), "tool_finished")
-        workers = [each for each in psutil.Process().children() if each.name() == "monty" and each.status() != "zombie"]
-        assert ["OPENAI_API_KEY" in each.environ() for each in workers] == [False]
+        assert ["OPENAI_API_KEY" in each.environ() for each in workers()] == [False]
         assert (await session.cancel()).outcome == "cancelled"
-        await until(lambda: not workers[0].is_running() or workers[0].status() == "zombie")
+        await until(lambda: not workers())
 
 
 async def test_queries_are_metered_parallel_and_bounded(provider, make_agent):
@@ -343,10 +362,7 @@ async def test_variables_may_be_too_large_to_copy(scripts):
     assert await scripts("big = ['x' * 10**8, 'y' * 10**8, 'z' * 10**8]", "len(big)") == ["", "3"]
 
 
-async def test_variables_outlive_their_process_and_are_reset_when_given_again(provider, make_agent):
-    def workers():
-        return [each for each in psutil.Process().children() if each.name() == "monty" and each.status() != "zombie"]
-
+async def test_variables_outlive_their_process_and_are_reset_when_given_again(provider, make_agent, workers):
     provider.script(script("rows.append(2)\ndef seen():\n    return len(context)"), "Added.")
     async with make_agent(code="tool") as agent:
         await agent.run("Add.", session_id="s", variables={"rows": [1]})

@@ -5,6 +5,7 @@ import threading
 import time
 
 import pytest
+from casts import playing
 from helpers import HOLD, collect, first, of_type, processes_in, shell, until, wait_for
 
 from turnwheel import Agent, Answer, Deny, Extension, Member, ToolContext, Usage, UsageError, tool
@@ -28,19 +29,8 @@ def held(then="true"):
 
 @pytest.fixture
 def cast(provider):
-    """Script each session by its first prompt. Once its steps run out, it repeats the last thing that it was told."""
     provider.allow_rewrite(float("inf"))
-
-    def cast(**parts):
-        def reply(request):
-            own = [item.kind in ("assistant", "call") for item in request.items]
-            spoken = sum(now and not before for before, now in zip([False, *own], own, strict=False))
-            steps = parts[request.texts("user")[0]]
-            return steps[spoken] if spoken < len(steps) else request.items[-1].text
-
-        return provider.script(then=reply)
-
-    return cast
+    return lambda **parts: provider.script(then=playing(**parts))
 
 
 @pytest.fixture
@@ -111,6 +101,15 @@ async def test_a_child_can_do_no_more_than_its_parent(cast, provider, leader, wo
     agent = leader(members={"lenient": lenient}, permissions=rules, extensions=[NoC()], hooks={"PreToolUse": no_d})
     result = await agent.run("Go")
     assert ([path.name for path in work.iterdir()], result.files_changed) == (["e"], ["e"])
+
+
+async def test_a_members_writes_count_towards_its_parents_cap_on_the_workspace(cast, provider, leader, work):
+    fill = call("write_file", path="big", content="x" * 20_000)
+    requests = cast(Go=[delegate("fill", member="writer"), "Waiting."], fill=[write("small"), fill])
+    writer = Agent(provider.model(), workspace=work, permissions="full")
+    result = await leader(members={"writer": writer}, limits={"workspace_mb": 0.01}).run("Go")
+    assert (result.outcome, result.error.code) == ("budget_exhausted", "workspace_mb")
+    assert not any("failed" in told for request in requests for told in request.results)
 
 
 async def test_a_researcher_only_reads(cast, leader, work):
@@ -243,7 +242,8 @@ async def test_a_steer_reaches_a_parent_that_waits(cast, leader):
 async def test_number_and_time_are_limited(cast, leader):
     requests = cast(Go=[[delegate("slow"), delegate("more")], "Waiting."], slow=[Reply("So", hold=threading.Event())])
     result = await leader(team={"children": 1, "seconds": 0.3}).run("Go")
-    assert ("may start 1 children" in requests[-1].results[1], "(deadline)" in result.text) == (True, True)
+    refusals = [result for request in requests for result in request.results if "may start 1 children" in result]
+    assert (bool(refusals), "(deadline)" in result.text) == (True, True)
 
 
 def test_members_are_manifests_and_their_depth_is_limited(cli, cast, work):

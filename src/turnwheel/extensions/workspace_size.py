@@ -32,7 +32,8 @@ class WorkspaceSize(Extension):
 
     async def after_call(self, turn: TurnContext, call: Call, result: ToolFinished) -> None:
         if call.effects is None or not call.effects <= READING_EFFECTS:
-            await self._check(turn)
+            # A member has an extension of its own, or none, so this one measures for the ancestor that has it.
+            await self._check(next(each for each in (turn, *turn.ancestors) if self in each.scratch))
 
     async def _watch(self, turn: TurnContext) -> None:
         while not turn.stopping:

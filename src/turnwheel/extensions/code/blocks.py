@@ -4,6 +4,7 @@ import ast
 import re
 import textwrap
 import warnings
+from itertools import islice
 from typing import NamedTuple
 
 _OPENING = re.compile(r"[ \t]*+(`{3,}+|~{3,}+)[ \t]*+([^\s`]*+)[^`]*+")
@@ -51,7 +52,7 @@ def read_reply(text: str) -> tuple[list[Block], Final | None]:
 
 def _final_in(prose: str, *, own_line_only: bool) -> Final | None:
     """Beside a block, a FINAL in the middle of a sentence is a plan, not an answer."""
-    for _, found in zip(range(_MAX_MENTIONS), _FINAL.finditer(prose), strict=False):
+    for found in islice(_FINAL.finditer(prose), _MAX_MENTIONS):
         before = prose[prose.rfind("\n", 0, found.start()) + 1 : found.start()]
         mentioned = before.strip(" \t*`>") and (own_line_only or before.endswith("`"))
         if not mentioned and (text := _argument(prose, found.end())) and text not in ("...", "…"):

@@ -85,7 +85,7 @@ class CodeMode(Extension):
         if functions.final is None:
             last = ran.traceback or ("" if ran.value is None else shown(ran.value))
             return Output(_lines(functions.printed, last), is_error=bool(ran.traceback))
-        await turn.append(e.Concluded(functions.final))
+        await _conclude(turn, functions.final)
         return Output(_lines(functions.printed, f"FINAL: {shorten(functions.final, 2000)}"))
 
     async def llm_query(self, call: ToolContext, prompt: str, context: Any = None) -> str:
@@ -109,8 +109,9 @@ class CodeMode(Extension):
 
     async def _set_variables(self, turn: TurnContext) -> None:
         known, new = given_variables(turn.state), {}
-        for name, message in {name: each for each in turn.progress.inputs for name in each.variables}.items():
-            blob, input_id = message.variables[name], str(message.input_id)
+        last_given_in = {name: message for message in turn.progress.inputs for name in message.variables}
+        for name, message in last_given_in.items():
+            blob, input_id = message.variables[name], message.input_id
             if name not in known or known[name].input_id != input_id:
                 new[name] = Given(blob, input_id, f"{name}: {await _described(turn, blob)}")
         if new:
@@ -138,21 +139,7 @@ class CodeMode(Extension):
             await turn.record("no_tool_calls", turn.model.name, True)
             await turn.configure(f"{turn.model.name} has no tool calling")
             reply = await proceed(turn.request(text_only=request.text_only))
-        if request.text_only:
-            return reply
-        blocks, final = read_reply(reply.text)
-        calls = [
-            ToolCall(
-                RUN_CODE,
-                msgspec.json.encode({"code": turn.log.secrets.clean(Text(block.code)).text}).decode(),
-                cut=not block.closed and reply.stop == "length",
-                in_text=True,
-            )
-            for block in (*blocks, *([Block(final.code)] if final else []))
-        ]
-        if calls and reply.stop == "length" and isinstance(last := reply.parts[-1], ToolCall):
-            reply.parts[-1] = msgspec.structs.replace(last, cut=True)
-        return msgspec.structs.replace(reply, parts=[*reply.parts, *calls])
+        return reply if request.text_only else _with_blocks_as_calls(turn, reply)
 
     async def around_turn(self, turn: TurnContext, proceed: Callable[[], Awaitable[Ending]]) -> Ending:
         try:
@@ -163,13 +150,33 @@ class CodeMode(Extension):
         if ending.outcome == "max_steps" and self._settings.mode == "blocks" and turn.progress.answer:
             _, final = read_reply(turn.progress.answer.text)  # no script runs after the last step
             if final and not final.is_variable:
-                await turn.append(e.Concluded(final.text))
+                await _conclude(turn, final.text)
         return ending
+
+
+def _with_blocks_as_calls(turn: TurnContext, reply: Reply) -> Reply:
+    blocks, final = read_reply(reply.text)
+    if final:
+        blocks.append(Block(final.code))
+    parts, was_cut = list(reply.parts), reply.stop == "length"
+    if blocks and was_cut and isinstance(parts[-1], ToolCall):  # it will no longer be last, so the core cannot tell
+        parts[-1] = msgspec.structs.replace(parts[-1], cut=True)
+    for block in blocks:
+        arguments = msgspec.json.encode({"code": turn.log.secrets.clean(Text(block.code)).text}).decode()
+        parts.append(ToolCall(RUN_CODE, arguments, cut=was_cut and not block.closed, in_text=True))
+    return msgspec.structs.replace(reply, parts=parts)
+
+
+async def _conclude(turn: TurnContext, text: str) -> None:
+    """Once, though a crash just after it has the script run again."""
+    step, answer = turn.progress.step, turn.progress.answer
+    if not (step and step.concluded and answer and answer.text == text):
+        await turn.append(e.Concluded(text))
 
 
 def _lines(printed: list[str], last: str) -> str:
     text = "".join(printed)
-    return f"{text.removesuffix(chr(10))}\n{last}" if text and last else text or last
+    return text.removesuffix("\n") + "\n" + last if text and last else text or last
 
 
 def _listing(variables: Iterable[Given]) -> str:
@@ -179,5 +186,6 @@ def _listing(variables: Iterable[Given]) -> str:
 async def _described(turn: TurnContext, blob: str) -> str:
     value = msgspec.json.decode(await turn.log.store.get_blob(turn.session_id, blob) or b"null")
     if isinstance(value, str):
-        return f"str, {len(value):,} characters in {value.count(chr(10)) + 1:,} lines"
+        lines = value.count("\n") + 1
+        return f"str, {len(value):,} characters in {lines:,} lines"
     return f"{type(value).__name__}, {len(value):,} items" if isinstance(value, list | dict) else type(value).__name__

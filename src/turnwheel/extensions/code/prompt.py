@@ -30,18 +30,9 @@ def FINAL_VAR(name: str): "The same, with a variable's value."
 goal: str  # the task that you were given
 context: list[dict]  # the messages so far, each with `role` and `content`"""
 
-_TAKEN = {
-    *keyword.kwlist,
-    *vars(builtins),
-    "parallel",
-    "llm_query_batched",
-    "FINAL",
-    "FINAL_VAR",
-    "goal",
-    "context",
-} - {
-    *("copyright", "credits", "exit", "help", "license", "quit")  # which only some interpreters have
-}
+_OUR_NAMES = {"parallel", "llm_query_batched", "FINAL", "FINAL_VAR", "goal", "context"}
+_NOT_IN_EVERY_PYTHON = {"copyright", "credits", "exit", "help", "license", "quit"}
+_TAKEN = {*keyword.kwlist, *vars(builtins), *_OUR_NAMES} - _NOT_IN_EVERY_PYTHON
 
 
 def instructions(settings: Code, limits: Limits, tools: Iterable[Tool], *, described_elsewhere: bool) -> str:

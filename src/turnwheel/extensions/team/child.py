@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any, Self
 
 from turnwheel.core import events as e
@@ -86,9 +86,8 @@ class LocalWorker(Worker):
                 if self._agent is None and parent.state.model:
                     await runner.post(Decision(e.ModelSwitched("user", parent.state.model)))
                 variables = await keep_variables(log, encode_variables(job.variables))
-                return await runner.send(
-                    Input(job.child.started.task, "next", id="task", variables=variables), parent.deps
-                )
+                task = Input(job.child.started.task, "next", id="task", variables=variables)
+                return await runner.send(task, parent.deps)
             except SessionBusyError:  # the store has yet to learn that the process which ran it is gone
                 await first_of(log.changed(), job.stopping)
         return None
@@ -115,6 +114,13 @@ class Supervision(Extension):
     def instructions(self, turn: TurnContext) -> str:
         return _INSTRUCTIONS + " You may read, but change nothing." * self._read_only
 
+    async def around_turn(self, turn: TurnContext, proceed: Callable[[], Awaitable[Ending]]) -> Ending:
+        """A crash may have come between the result of no_answer and the end of the turn."""
+        for call in turn.progress.step.calls.values() if turn.progress.step else ():
+            if call.started and call.result and turn.tools.get(call.started.name) is no_answer:
+                return _give_up(turn, call.started.arguments.get("reason", ""))
+        return await proceed()
+
     async def rewrite_call(self, turn: TurnContext, call: Call) -> dict[str, Any] | None:
         given = call.arguments
         for guard in self._guards.rewrite_call:
@@ -126,9 +132,8 @@ class Supervision(Extension):
         if self._read_only and (call.effects is None or not call.effects <= READING_EFFECTS):
             return Deny(f"This agent may only read, and {call.name} may write")
         verdict = strictest([await guard.check_call(turn, call) for guard in self._guards.check_call])
-        if isinstance(verdict, Ask) and not any(
-            each.covers(call.name) for each in turn.ancestors[-1].state.leases.values()
-        ):
+        is_leased = any(lease.covers(call.name) for lease in turn.ancestors[-1].state.leases.values())
+        if isinstance(verdict, Ask) and not is_leased:
             return dataclasses.replace(verdict, by_default=False)  # which nothing of the child's own can lift
         return verdict
 
@@ -138,8 +143,12 @@ class Supervision(Extension):
 
     async def after_call(self, turn: TurnContext, call: Call, result: e.ToolFinished) -> Amend | None:
         if call.tool is no_answer:
-            turn.report["text"] = ""
-            raise EndTurn(Ending.because("no_answer", "no_answer", call.arguments["reason"]))
+            raise EndTurn(_give_up(turn, call.arguments["reason"]))
         amends = [amend for guard in self._guards.after_call if (amend := await guard.after_call(turn, call, result))]
         advice = "\n".join(amend.advice for amend in amends)
         return Amend(advice, any(amend.is_error for amend in amends)) if amends else None
+
+
+def _give_up(turn: TurnContext, reason: str) -> Ending:
+    turn.report["text"] = ""  # what it said on the way must not pass for an answer
+    return Ending.because("no_answer", "no_answer", reason)

@@ -116,12 +116,12 @@ class Teamwork(Extension):
     ) -> str:
         """Have a copy of you, with its own tools and scripts, do a task. Its scripts get `context` and `variables`."""
         variables = (variables or {}) | ({} if context is None else {"context": context})
-        encode_variables(variables)
+        encode_variables(variables)  # a bad one is refused before there is a child
         return await self._answer(call, COPY, prompt, variables)
 
     async def _answer(self, context: ToolContext, member: str, task: str, variables: Mapping[str, Any]) -> str:
         child = await self._start(context, member, task, variables, background=False, read_only=False)
-        await context.turn.scratch[self].wait([child.started.child_id])
+        await self._crew(context.turn).wait([child.started.child_id])
         if child.finished and child.finished.outcome == "completed":
             return child.finished.text
         raise ToolError(f"The agent {_outcome(child)}\n{child.finished.text if child.finished else ''}".strip())
@@ -145,8 +145,12 @@ class Teamwork(Extension):
                 await turn.append(started)
         await turn.log.store.flush()
         child = turn.progress.children[child_id]
-        turn.scratch[self].attach(child, self._workers[member], variables, may_park=background or context.may_park)
+        self._crew(turn).attach(child, self._workers[member], variables, may_park=background or context.may_park)
         return child
+
+    def _crew(self, turn: TurnContext) -> Crew:
+        crew: Crew = turn.scratch[self]
+        return crew
 
     def _require_room(self, turn: TurnContext, task: str) -> None:
         limits = self._limits
@@ -176,10 +180,9 @@ class Teamwork(Extension):
 
     async def on_stop(self, turn: TurnContext) -> None:
         reported = turn.records(_TOPIC).get("reported", 0)
-        due = [
-            each for each in turn.progress.children.values() if each.started.background and each.started.seq > reported
-        ]
-        if not due or not await turn.scratch[self].wait([each.started.child_id for each in due], give_way=True):
+        children = turn.progress.children.values()
+        due = [each for each in children if each.started.background and each.started.seq > reported]
+        if not due or not await self._crew(turn).wait([each.started.child_id for each in due], give_way=True):
             return
         room = max(200, turn.output_chars // len(due))
         text = "\n\n".join(_report(turn, child, room) for child in due)
