@@ -8,9 +8,9 @@ from helpers import HOLD, collect, first, of_type, processes_in, shell, until
 from hypothesis import given
 from hypothesis import strategies as st
 
-from turnwheel import Agent, Hook, UsageError
+from turnwheel import Agent, Ending, EndTurn, Extension, Hook, UsageError
 from turnwheel.core.text import fenced
-from turnwheel.testing import Reply, ScriptedModel, call
+from turnwheel.testing import Error, Reply, ScriptedModel, call
 
 WRITE = call("write_file", path="a", content="x")
 
@@ -91,18 +91,39 @@ async def test_after_hooks_add_feedback_and_can_mark_an_error(provider, work):
     )
     await Agent(provider.model("anthropic"), workspace=work, hooks=hooks).run("Go.")
     feedback = [result.partition("</untrusted-content>\n")[2] for result in requests[1].results]
-    assert (feedback[0], feedback[1][-4:], "exit status 1" in feedback[2], feedback[3]) == (
-        "BEFORE\nAFTER",
-        "LINT",
-        True,
-        "SAW b does not exist.",
-    )
-    assert [block.get("is_error", False) for block in requests[1].body["messages"][-1]["content"]] == [
-        False,
-        True,
-        True,
-        True,
-    ]
+    assert (feedback[0], feedback[1][-4:], feedback[3]) == ("BEFORE\nAFTER", "LINT", "SAW b does not exist.")
+    assert "exit status 1" in feedback[2]
+    blocks = requests[1].body["messages"][-1]["content"]
+    assert [block.get("is_error", False) for block in blocks] == [False, True, True, True]
+
+
+@pytest.mark.parametrize(
+    "hook",
+    [
+        "yes x | head -c 99999 >&2; exit 2",
+        "yes x | head -c 99999; exit 1",
+        lambda given: {"decision": "block", "reason": "x\n" * 99_999},
+        lambda given: {"additionalContext": "x\n" * 99_999},
+    ],
+)
+async def test_feedback_is_cut_to_ten_thousand_characters(provider, make_agent, hook):
+    provider.script(WRITE, "Done.")
+    (amended,) = of_type(await collect(make_agent(hooks={"PostToolUse": hook}).stream("Go.")), "tool_amended")
+    assert 9_900 < len(amended.advice) < 10_100
+
+
+async def test_what_a_prompts_hook_adds_is_not_lost_if_the_turn_stops_before_its_request(provider, make_agent):
+    class PauseOnce(Extension):
+        async def before_model(self, turn):
+            if not turn.progress.started.resumed:
+                raise EndTurn(Ending("suspended"))
+
+    requests = provider.script(Error(400), "Done.")
+    async with make_agent(hooks={"UserPromptSubmit": lambda given: "Tuesday."}, extensions=[PauseOnce()]) as agent:
+        session = await agent.session()
+        assert (await (await session.send("Go."))).outcome == "suspended"
+        assert [(await (await session.resume())).outcome for _ in range(2)] == ["failed", "completed"]
+    assert [request.texts("user") for request in requests] == [["Go.", "Tuesday."]] * 2
 
 
 async def test_each_event_fires_with_its_fields_and_a_failing_observer_changes_nothing(provider, make_agent, work):

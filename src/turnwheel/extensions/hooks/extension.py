@@ -10,10 +10,11 @@ import msgspec
 
 from turnwheel.core.context import TurnContext
 from turnwheel.core.ending import Ending, EndTurn
-from turnwheel.core.events import Message, ToolFinished
+from turnwheel.core.events import Entry, Message, Record, ToolFinished
 from turnwheel.core.extension import Allow, Amend, Ask, Call, Deny, Extension, Verdict
 from turnwheel.core.history import Item
 from turnwheel.core.model import ModelError, Reply, Request
+from turnwheel.core.parts import Text
 from turnwheel.core.secrets import Secrets
 from turnwheel.extensions.hooks.running import Said, run_hook
 from turnwheel.extensions.hooks.settings import Hook
@@ -28,6 +29,15 @@ class _Review:
 
     arguments: dict[str, Any]
     answers: list[Said] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class _Untold:
+    """What the SessionStart and UserPromptSubmit hooks have said since the last request."""
+
+    answers: list[Said] = field(default_factory=list)
+    screened: int = 0
+    """The seq of the latest input that they passed."""
 
 
 class Hooks(Extension):
@@ -56,9 +66,9 @@ class Hooks(Extension):
             await turn.notice(f"{failure}.", "hook_failed")
         return answers
 
-    async def _add_context(self, turn: TurnContext, answers: list[Said]) -> None:
-        if text := "\n".join(filter(None, (said.context or said.printed for said in answers))).strip():
-            await turn.tell(text, source="hook_context")
+    def _untold(self, turn: TurnContext) -> _Untold:
+        untold: _Untold = turn.scratch.setdefault(self, _Untold())
+        return untold
 
     # The session and its inputs
 
@@ -70,11 +80,12 @@ class Hooks(Extension):
         if turn.session_id not in self._sessions:
             self._sessions[turn.session_id] = turn.log.secrets
             is_new = len(turn.state.turn_starts) == 1 and not turn.progress.started.resumed
-            turn.scratch[self] = await self._fire(turn, "SessionStart", source="startup" if is_new else "resume")
+            source = "startup" if is_new else "resume"
+            self._untold(turn).answers += await self._fire(turn, "SessionStart", source=source)
         return await proceed()
 
     async def propose_history(self, turn: TurnContext) -> Sequence[tuple[str, str]]:
-        return [message for said in turn.scratch.get(self, ()) for message in said.messages]
+        return [message for said in self._untold(turn).answers for message in said.messages]
 
     async def before_compaction(self, turn: TurnContext, items: Sequence[Item], trigger: str) -> str | Deny | None:
         if "PreCompact" not in self._hooks:
@@ -85,7 +96,13 @@ class Hooks(Extension):
         return next(filter(None, (said.summary for said in answers)), None)
 
     async def before_model(self, turn: TurnContext) -> None:
-        await self._add_context(turn, turn.scratch.pop(self, []))
+        """An input counts as screened only once its context is stored, so a crash before that runs the hooks again."""
+        if (untold := turn.scratch.pop(self, None)) is None:
+            return
+        entries: list[Entry] = [Record("hooks", "screened", untold.screened)] if untold.screened else []
+        if text := "\n".join(filter(None, (said.context or said.printed for said in untold.answers))).strip():
+            entries.append(Message("user", [Text(text)], source="hook_context"))
+        await turn.append(*entries)
 
     async def __aexit__(self, *exception: object) -> None:
         sessions, self._sessions = self._sessions, {}
@@ -96,13 +113,16 @@ class Hooks(Extension):
         await self._commands.close()
 
     async def on_input(self, turn: TurnContext, message: Message) -> Deny | None:
-        if "UserPromptSubmit" not in self._hooks or message.seq <= turn.records("hooks").get("screened", 0):
+        if "UserPromptSubmit" not in self._hooks:
+            return None
+        untold = self._untold(turn)
+        if message.seq <= max(untold.screened, turn.records("hooks").get("screened", 0)):
             return None
         answers = await self._fire(turn, "UserPromptSubmit", prompt=message.text)
         if reason := next(filter(None, (said.blocked for said in answers)), None):
             return Deny(f"A UserPromptSubmit hook blocked it: {reason}")
-        await turn.record("hooks", "screened", message.seq)
-        turn.scratch[self] = [*turn.scratch.get(self, ()), *answers]
+        untold.answers += answers
+        untold.screened = message.seq
         return None
 
     async def around_model(
@@ -134,9 +154,8 @@ class Hooks(Extension):
         review, unseen_by = _Review(call.arguments), 0
         turn.scratch[self, call.id] = review
         for index, hook in enumerate(hooks):
-            review.answers.append(
-                said := await self._on_call(turn, hook, "PreToolUse", call, tool_input=review.arguments)
-            )
+            said = await self._on_call(turn, hook, "PreToolUse", call, tool_input=review.arguments)
+            review.answers.append(said)
             if said.blocked or said.failed:
                 return None
             if said.updated_input not in (None, review.arguments):
@@ -164,10 +183,8 @@ class Hooks(Extension):
         faults = [
             said.failed or f"A {event} hook objects: {said.blocked}" for said in answers if said.failed or said.blocked
         ]
-        feedback = [
-            *(said.context for said in (*(review.answers if review else ()), *answers) if said.context),
-            *faults,
-        ]
+        before = review.answers if review else []
+        feedback = [said.context for said in (*before, *answers) if said.context] + faults
         return Amend("\n".join(feedback), is_error=bool(faults)) if feedback else None
 
     async def on_stop(self, turn: TurnContext) -> None:

@@ -21,6 +21,7 @@ from turnwheel.workspace.unread import KEPT_BYTES
 
 MAX_FEEDBACK_CHARS = 10_000
 _BLOCK = 2
+_NO_REASON = "It gave no reason"
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,7 +54,7 @@ async def run_hook(hook: Hook, given: dict[str, Any], commands: Commands, secret
         problem = "was cancelled"
     except (Exception, SystemExit) as error:  # noqa: BLE001 - a hook is the user's code
         problem = f"failed ({describe(error)})"
-    return Said(failed=shorten(f"The {given['hook_event_name']} hook {problem}", MAX_FEEDBACK_CHARS))
+    return Said(failed=_feedback(f"The {given['hook_event_name']} hook {problem}"))
 
 
 async def _run_command(line: str, given: str, cwd: Path, commands: Commands, secrets: Secrets) -> Said:
@@ -71,7 +72,7 @@ async def _run_command(line: str, given: str, cwd: Path, commands: Commands, sec
         printed = command.take().excerpt(KEPT_BYTES, KEPT_BYTES).text.strip()
         complaint = errors.read(MAX_FEEDBACK_CHARS).decode(errors="replace").strip() or printed[:MAX_FEEDBACK_CHARS]
     if status == _BLOCK:
-        return Said(blocked=complaint or "It gave no reason")
+        return Said(blocked=complaint or _NO_REASON)
     if status:
         raise ChildProcessError(f"exit status {status}. {complaint}".strip())
     opening = re.search(r"^\{", printed, re.MULTILINE)  # a verdict must not be lost behind a line of chatter
@@ -80,18 +81,25 @@ async def _run_command(line: str, given: str, cwd: Path, commands: Commands, sec
 
 def _read(output: Any) -> Said:
     if output is None or isinstance(output, str):
-        return Said(printed=shorten(output or "", MAX_FEEDBACK_CHARS))
+        return Said(printed=_feedback(output))
     if not isinstance(output, dict):
         raise TypeError(f"it returned {type(output).__name__}, not a dict, text or None")
     fields = output | (output.get("hookSpecificOutput") or {})
     decision, updated = fields.get("permissionDecision"), fields.get("updatedInput")
     if decision not in (None, "allow", "ask", "deny") or not isinstance(updated, dict | None):
         raise ValueError("permissionDecision is allow, ask or deny, and updatedInput is an object")
-    reason, context = (
-        shorten(str(next(filter(None, map(fields.get, keys)), "")), MAX_FEEDBACK_CHARS)
-        for keys in (("permissionDecisionReason", "reason", "stopReason"), ("additionalContext",))
-    )
+    reason = _feedback(fields.get("permissionDecisionReason") or fields.get("reason") or fields.get("stopReason"))
     blocks = decision == "deny" or fields.get("decision") == "block" or fields.get("continue") is False
-    blocked, summary = (reason or "It gave no reason") if blocks else None, str(fields.get("summary") or "")
-    messages = [(each["role"], each["content"]) for each in fields.get("messages") or ()]
-    return Said(blocked, None, decision, reason, updated, context, summary=summary, messages=messages)
+    return Said(
+        blocked=(reason or _NO_REASON) if blocks else None,
+        decision=decision,
+        reason=reason,
+        updated_input=updated,
+        context=_feedback(fields.get("additionalContext")),
+        summary=str(fields.get("summary") or ""),
+        messages=[(each["role"], each["content"]) for each in fields.get("messages") or ()],
+    )
+
+
+def _feedback(value: object) -> str:
+    return shorten(str(value or ""), MAX_FEEDBACK_CHARS)
