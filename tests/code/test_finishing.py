@@ -87,6 +87,13 @@ async def test_a_limit_that_ends_a_continuation_leaves_the_last_answer(provider,
     assert (result.outcome, result.text) == ("budget_exhausted", "The answer.")
 
 
+@pytest.mark.parametrize("wrapped", ["{}", "```json\n{}\n```"])
+async def test_an_answer_nested_too_deep_to_read_is_sent_back(wrapped):
+    model = ScriptedModel(wrapped.format("[" * 100_000), "[1]")
+    assert (await Agent(model, output=list[int]).run("Go.")).output == [1]
+    assert "it is not JSON" in model.requests[1].texts("user")[-1]
+
+
 def test_the_counts_survive_a_crash(cli, provider):
     requests = provider.script("One.", shell(HOLD), "Two.")
     process = cli.start("Go.", "--set", "keep_working.message=Again.", "--set", "keep_working.limit=1")

@@ -52,13 +52,20 @@ class StructuredOutput(Extension):
     def _parse(self, turn: TurnContext) -> Any:
         text = turn.progress.answer.text if turn.progress.answer else ""
         try:
-            value = msgspec.json.decode(text)
-        except (ValueError, RecursionError) as error:
+            value = _decoded(text)
+        except ValueError:
             if not (blocks := _CODE_BLOCK.findall(text)):
-                raise ValueError(f"it is not JSON ({error})") from error
-            value = msgspec.json.decode(blocks[-1])
+                raise
+            value = _decoded(blocks[-1])
         try:
             self.shape.load(value)
         except Exception as error:  # the type's own validators may raise anything
             raise ValueError(str(error) or type(error).__name__) from error
         return value
+
+
+def _decoded(text: str) -> Any:
+    try:
+        return msgspec.json.decode(text)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"it is not JSON ({error})") from error
