@@ -75,20 +75,11 @@ class Situation(Extension):
         if sandbox is None and self._wanted_sandbox:
             yield "no_sandbox", "This machine has no sandbox, so commands need approval. On Linux, install bubblewrap."
         if sandbox is None and (bounds.read_only or bounds.unreadable):
-            yield (
-                "unenforced",
-                _UNCONFINED,
-            )
+            yield "unenforced", _UNCONFINED
         if sandbox and sandbox.backend.name == "landlock":
-            yield (
-                "landlock",
-                _LANDLOCK,
-            )
+            yield "landlock", _LANDLOCK
         if sandbox and (gaps := sandbox.unenforced):
-            yield (
-                "unenforced",
-                f"Landlock alone cannot enforce {', '.join(gaps)}. Commands that run can ignore that.",
-            )
+            yield "unenforced", f"Landlock alone cannot enforce {', '.join(gaps)}. Commands that run can ignore that."
 
     def _ignored_guards(self) -> Iterator[tuple[str, str]]:
         for name in (".claude/settings.json", ".claude/settings.local.json"):
@@ -102,7 +93,5 @@ class Situation(Extension):
             except (ValueError, AttributeError, RecursionError):  # it has comments, perhaps
                 guards = '"hooks"' in text or '"permissions"' in text
             if guards:
-                yield (
-                    "foreign_settings",
-                    f"The hooks and rules in {name} are not applied. Carry them over to turnwheel.toml.",
-                )
+                message = f"The hooks and rules in {name} are not applied. Carry them over to turnwheel.toml."
+                yield "foreign_settings", message

@@ -82,8 +82,7 @@ class Mcp(Extension):
             return
         await turn.record("mcp", "unlisted", names or None)
         if names and before:
-            added, removed = (", ".join(sorted({*a} - {*b})) or "none" for a, b in ((names, before), (before, names)))
-            message = f"MCP tools changed. Added: {shorten(added, 2000)}. Removed: {shorten(removed, 2000)}."
+            message = f"MCP tools changed. Added: {_only_in(names, before)}. Removed: {_only_in(before, names)}."
             await turn.notice(message, "tools_changed")
 
     def tools(self, turn: TurnContext) -> Iterable[Tool]:
@@ -118,3 +117,7 @@ class Mcp(Extension):
         text, step = await context.call(name, **arguments), context.turn.progress.step
         inner = [each.result for each in step.calls.values() if each.parent_id == context.call_id] if step else []
         return Output(text, [image for result in inner if result for image in result.images])
+
+
+def _only_in(names: list[str], others: list[str]) -> str:
+    return shorten(", ".join(sorted(set(names) - set(others))) or "none", 2000)

@@ -59,7 +59,10 @@ class Policy(Extension):
             return Ask(prompt, widens=True)
         question = self._past_bounds(call, script) or self._restriction(call, script, files)
         default = self._default(call, script, files)
-        question = replace(question, widens=True) if question and default and default.widens else question or default
+        if question is None:
+            question = default
+        elif default and default.widens:
+            question = replace(question, widens=True)
         if question and self._narrow_rule(call) in await turn.log.store.values(await self._scope(turn)):
             return None
         return question
@@ -71,14 +74,14 @@ class Policy(Extension):
             return f"The mode is read-only, and {call.name} may write"
         for file in files:
             if file.writes and (pattern := first_match(self._bounds.read_only, *file.spellings)):
-                return f"`permissions.read_only` has {pattern.text}, so nothing may write {self._shown(file)}"
+                return f"`permissions.read_only` has {pattern.text}, so nothing may write {self._shown(file.real)}"
             guarded = (
                 first_match(self._bounds.protected, *file.spellings)
                 if file.writes
                 else self._bounds.is_private(file.real)
             )
             if guarded and self._mode != "full" and not self._names_exactly(call, file):
-                return f"{self._shown(file)} is the agent's own configuration or state, or git's, and is protected"
+                return f"{self._shown(file.real)} is the agent's own configuration or state, or git's, and is protected"
         return None
 
     def _names_exactly(self, call: Call, file: Touched) -> bool:
@@ -115,11 +118,8 @@ class Policy(Extension):
         if call.tool.requires_approval:
             return self._question(call, "The tool asks for approval.")
         effects, mode = call.effects, self._mode
-        if (
-            mode == "full"
-            or effects is None
-            or effects <= (_WORKSPACE_EFFECTS if mode == "workspace-write" else READING_EFFECTS)
-        ):
+        unasked = _WORKSPACE_EFFECTS if mode == "workspace-write" else READING_EFFECTS
+        if mode == "full" or effects is None or effects <= unasked:
             return None
         allow, path = self._allow, call.access.path
         if allow.whole_tool(call) or allow.on_subject(call) or (path and allow.on_path(call.names, path)):
@@ -132,14 +132,13 @@ class Policy(Extension):
 
     def _question(self, call: Call, reason: str, *, by_default: bool = False, widens: bool = False) -> Ask:
         access = call.access
-        subject = self._shown(Touched((access.path,), writes=False)) if access.path else access.script
+        subject = self._shown(access.path) if access.path else access.script
         subject = call.arguments.get("url") if access.hosts else subject
         return Ask(f"Allow {call.name}{f' {subject}' if subject else ''}? {reason}", by_default, widens)
 
-    def _shown(self, file: Touched) -> str:
-        """The real target, never a link's harmless name."""
-        inside = self._root and file.real.is_relative_to(self._root)
-        return str(file.real.relative_to(self._root) if self._root and inside else file.real)
+    def _shown(self, real: Path) -> str:
+        """Give it the real target, never a link's harmless name."""
+        return str(real.relative_to(self._root) if self._root and real.is_relative_to(self._root) else real)
 
     # "Always"
 
@@ -155,7 +154,7 @@ class Policy(Extension):
             moved = access.cwd and access.cwd != self._root
             subject = f"{access.script} # in {access.cwd}" if moved else access.script
         elif access.path or access.hosts:
-            subject = self._shown(Touched((access.path,), writes=False)) if access.path else access.hosts[-1]
+            subject = self._shown(access.path) if access.path else access.hosts[-1]
         else:
             subject = msgspec.json.encode(call.arguments, order="sorted").decode()
         return f"{call.name}({subject})".encode(errors="backslashreplace").decode()

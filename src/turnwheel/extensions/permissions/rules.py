@@ -34,9 +34,9 @@ def touched_by(call: Call, script: Script | None) -> Iterator[Touched]:
     access = call.access
     if access.path:
         yield Touched((access.written_path or access.path, access.path), Effect.WRITE_LOCAL in (access.effects or ()))
-    if (
-        script is None or access.cwd is None or "\0" in (access.script or "")
-    ):  # no path has a NUL, and no shell takes one
+    if script is None or access.cwd is None:
+        return
+    if "\0" in (access.script or ""):  # no path has a NUL, and no shell takes one
         return
     moves = [part.words[-1].text for part in script.parts if part.words[0].text in ("cd", "pushd")]
     folders = [access.cwd, *(access.cwd / os.path.expanduser(move) for move in moves[:8])]
@@ -109,8 +109,10 @@ class Rules:
         return self._catching_command(call, script, "maybe")
 
     def _catching_command(self, call: Call, script: Script | None, certainty: str) -> Rule | None:
-        for rule in self.on_commands(call) if script else ():
-            if script and any(self._commands[rule].catches(part) == certainty for part in script.parts):
+        if script is None:
+            return None
+        for rule in self.on_commands(call):
+            if any(self._commands[rule].catches(part) == certainty for part in script.parts):
                 return rule
         return None
 
@@ -130,6 +132,5 @@ class Rules:
             return bool(self.on_path(WRITERS, real) or (writable and real.is_relative_to(writable)))
 
         needing = [part for part in script.parts if part.needs_rule]
-        return all(any(each.allows(part) for each in patterns) for part in needing) and all(
-            map(may_write, script.writes)
-        )
+        may_run = all(any(each.allows(part) for each in patterns) for part in needing)
+        return may_run and all(map(may_write, script.writes))

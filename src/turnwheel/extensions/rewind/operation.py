@@ -69,12 +69,10 @@ def _turn_starts(state: State, before_seq: int | None = None) -> list[int]:
 def _target(state: State, entries: Sequence[e.Entry], to_turn: int | None) -> tuple[int, int]:
     """The checkpoint to return to, and the first entry to be taken back."""
     if to_turn is None:
-        latest = next(
-            (each for each in reversed(entries) if each.seq in state.checkpoints and each.type == "rewound"), None
-        )
-        if not isinstance(latest, e.Rewound):
+        rewinds = [each for each in entries if isinstance(each, e.Rewound) and each.seq in state.checkpoints]
+        if not rewinds:
             raise UsageError("The session has not been rewound, so there is nothing to undo.")
-        return latest.seq, latest.began_seq
+        return rewinds[-1].seq, rewinds[-1].began_seq
     starts = _turn_starts(state)
     if not 1 <= to_turn <= len(starts):
         raise UsageError(f"There is no turn {to_turn}: the session has {len(starts)}, counted from 1.")

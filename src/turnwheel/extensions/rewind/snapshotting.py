@@ -46,9 +46,8 @@ class Snapshotting(Extension):
             if bracket.pulse:
                 bracket.pulse.cancel()
                 if not turn.closed:
-                    await self._take(
-                        turn, "after", only=list(turn.progress.files_changed) if bracket.only_files else None
-                    )
+                    only = list(turn.progress.files_changed) if bracket.only_files else None
+                    await self._take(turn, "after", only=only)
 
     async def around_call(self, turn: TurnContext, call: Call, proceed: Callable[[], Awaitable[Output]]) -> Output:
         writes = call.effects is None or not call.effects <= READING_EFFECTS
@@ -90,4 +89,6 @@ class Snapshotting(Extension):
 
 
 def records_of(when: str, snapshot: Snapshot) -> list[e.Record]:
-    return [e.Record(TOPIC, when, msgspec.to_builtins(snapshot)), *[e.Record(TOPIC, "before")] * (when == "after")]
+    """An "after" removes the "before", so one that is still there shows a crash."""
+    taken = e.Record(TOPIC, when, msgspec.to_builtins(snapshot))
+    return [taken, e.Record(TOPIC, "before")] if when == "after" else [taken]
