@@ -23,8 +23,8 @@ OPTIONS = [
 
 
 class Scripted:
-    def __init__(self, folder, *quirks):
-        self.folder, self.quirks = Path(folder), quirks
+    def __init__(self, folder, *quirks, connection=None):
+        self.folder, self.quirks, self.connection = Path(folder), quirks, connection
         self.cancelled = asyncio.Event()
 
     def note(self, **fields):
@@ -35,7 +35,7 @@ class Scripted:
         self.client = client
 
     async def initialize(self, **_):
-        self.note(started=os.getpid(), env=dict(os.environ), cwd=os.getcwd())
+        self.note(started=True)
         able = schema.AgentCapabilities(
             load_session="no-load" not in self.quirks,
             prompt_capabilities=schema.PromptCapabilities(image="no-load" not in self.quirks),
@@ -109,7 +109,6 @@ class Scripted:
         await self.cancelled.wait()
 
     async def hang(self):
-        subprocess.Popen(["sleep", "600"])  # noqa: ASYNC220
         await self.say("Hanging.")
         await asyncio.Future()
 
@@ -120,9 +119,10 @@ class Scripted:
     async def fail(self, code, message):
         raise acp.RequestError(code, message)
 
-    async def crash(self, words):
-        print(words, file=sys.stderr, flush=True)
-        os._exit(7)
+    async def hang_up(self):
+        """Which ends the relay."""
+        self.connection.close()
+        await asyncio.Future()
 
     async def stop(self, response):
         return schema.PromptResponse.model_validate(response)
@@ -135,7 +135,7 @@ def hosted(folder):
     async def serve(reader, writer):
         with contextlib.closing(writer), contextlib.suppress(asyncio.CancelledError):
             quirks = (await reader.readline()).decode().split()
-            await acp.run_agent(Scripted(folder, *quirks), writer, reader)
+            await acp.run_agent(Scripted(folder, *quirks, connection=writer), writer, reader)
 
     with anyio.from_thread.start_blocking_portal() as portal:
         server = portal.call(asyncio.start_server, serve, "127.0.0.1", 0)

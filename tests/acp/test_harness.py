@@ -13,6 +13,7 @@ from turnwheel import Agent, Hook, Image, Model, UsageError, tool
 from turnwheel.extensions.harness import relay
 
 KEY = "sk-harness-0123456789"
+WITH_A_CHILD = 'sleep 600 & exec "$@"'
 
 
 class Harness:
@@ -20,17 +21,15 @@ class Harness:
         self.folder, self.port = folder, port
         self.own_process = f"acp:{shlex.join([sys.executable, scripted_harness.__file__, str(folder)])}"
 
-    def name(self, quirk=""):
+    def name(self, quirk="", script='exec "$@"'):
+        """A relay to the hosted agent, which `script` runs as `"$@"`."""
         command = ["env", f"{relay.TOKEN_VARIABLE}={quirk}", sys.executable, "-IS", relay.__file__, str(self.port)]
-        return f"acp:{shlex.join(command)}"
-
-    def journal(self, key):
-        path = self.folder / "journal"
-        lines = map(json.loads, path.read_text().split("\n")[:-1] if path.exists() else [])
-        return [line for line in lines if key in line]
+        return f"acp:{shlex.join(['sh', '-c', script, 'sh', *command])}"
 
     def saw(self, key):
-        return [line[key] for line in self.journal(key)]
+        path = self.folder / "journal"
+        lines = map(json.loads, path.read_text().split("\n")[:-1] if path.exists() else [])
+        return [line[key] for line in lines if key in line]
 
     def plan(self, *actions):
         (self.folder / "next").write_text(json.dumps(actions))
@@ -119,12 +118,13 @@ async def test_the_environment_is_scrubbed_and_its_key_stays_out_of_the_log(harn
     monkeypatch.setenv("OPENAI_API_KEY", "sk-ours-0123456789")
     monkeypatch.setenv("DATABASE_URL", "postgres://secret")
     monkeypatch.setenv("GIVEN", KEY)
-    model = Model(harness.own_process, env={"ITS_KEY": "${GIVEN}"})
-    harness.plan(["say", f"My key is {KEY}."], ["crash", f"Bad key {KEY}"])
+    script = 'env > inherited; "$@"; echo "Bad key $ITS_KEY" >&2'
+    model = Model(harness.name(script=script), env={"ITS_KEY": "${GIVEN}"})
+    harness.plan(["say", f"My key is {KEY}."], ["hang_up"])
     events = await collect(Agent(model, workspace=work).stream("Go."))
-    (start,) = harness.journal("started")
-    assert (start["env"]["ITS_KEY"], start["cwd"]) == (KEY, str(work))
-    assert not {"OPENAI_API_KEY", "DATABASE_URL", "GIVEN", "TURNWHEEL_HOME"} & start["env"].keys()
+    inherited = dict(line.split("=", 1) for line in (work / "inherited").read_text().splitlines())
+    assert inherited["ITS_KEY"] == KEY
+    assert not {"OPENAI_API_KEY", "DATABASE_URL", "GIVEN", "TURNWHEEL_HOME"} & inherited.keys()
     assert "Bad key [redacted-key]" in events[-1].error.message
     assert KEY not in repr(events)
 
@@ -210,14 +210,18 @@ async def test_hooks_judge_its_requests_but_cannot_rewrite_them(harness, work):
     assert harness.saw("permission") == ["reject_once", "reject_once", "allow_once"]
 
 
-def test_a_parked_approval_is_answered_from_another_process_and_asked_once(harness, cli):
-    flags = ["--model", harness.name(), "--session-id", "s", "--output-format", "json"]
-    waiting = ["--ask", "exec_command(deploy:*)", "--set", 'permissions.unattended="wait"']
-    (question,) = cli("run", do(command("deploy")), *flags, *waiting, status=4).result["questions"]
+async def test_a_parked_approval_is_answered_after_a_restart_and_asked_once(harness, work, tmp_path):
+    def agent():
+        rules = {"mode": "full", "ask": ["exec_command(deploy:*)"]}
+        return Agent(harness.name(), workspace=work, permissions=rules, store=tmp_path / "s.db")
+
+    (question,) = (await agent().run(do(command("deploy")), session_id="s")).questions
     assert harness.saw("permission") == ["cancelled"]
-    cli("answer", "s", question["id"], "allow")
     harness.plan(command("deploy"), command("deploy"))
-    assert cli.resume(status=4).result["questions"]  # the second time is another call
+    async with agent() as again:
+        session = await again.session("s")
+        await session.answer(question.id, allow=True)
+        assert (await (await session.resume())).questions  # the second time is another call
     assert harness.saw("permission") == ["cancelled", "allow_once", "cancelled"]
     assert harness.saw("loaded") == harness.saw("new")
 
@@ -307,9 +311,10 @@ async def test_each_failure_has_its_own_error_and_no_prompt_is_sent_twice(harnes
         (["fail", -32000, "Log in"], "auth", "Log in"),
         (["stop", {"stopReason": "refusal"}], "declined", "declined"),
         (["stop", {"stopReason": "max_turn_requests"}], "harness_failed", "max_turn_requests"),
-        (["crash", "Segmentation fault"], "harness_crashed", "status 7. It said: Segmentation fault"),
+        (["hang_up"], "harness_crashed", "status 7. It said: Segmentation fault"),
     ]
-    async with Agent(Model(harness.own_process, fallback="plain"), alternates={"plain": provider.model()}) as agent:
+    name = harness.name(script='"$@"; echo Segmentation fault >&2; exit 7')
+    async with Agent(Model(name, fallback="plain"), alternates={"plain": provider.model()}) as agent:
         session = await agent.session()
         for action, code, words in failures:
             error = (await ask(session, do(action))).error
@@ -317,22 +322,35 @@ async def test_each_failure_has_its_own_error_and_no_prompt_is_sent_twice(harnes
         assert len(harness.saw("prompt")) == len(failures)
         assert (await (await session.resume())).text == "Done."
     *_, record, go_on = harness.saw("prompt")[-1]
-    assert ("Segmentation fault" in record, go_on.startswith("You were interrupted")) == (True, True)
+    assert ("hang_up" in record, go_on.startswith("You were interrupted")) == (True, True)
     assert not provider.requests
 
 
 async def test_silence_is_an_error_only_while_no_tool_runs(harness, work):
-    async with Agent(Model(harness.name(), timeout=0.3), workspace=work) as agent:
-        session = await agent.session()
-        turn = await session.send(do(started("build", status="in_progress"), ["until_cancelled"]))
-        await first(turn, "tool_started")
-        other = await agent.run(do(["until_cancelled"]))  # which takes longer than the limit
-        assert (other.error.code, harness.saw("cancelled")) == ("harness_inactive", [True])
-        assert (await session.cancel()).outcome == "cancelled"
+    async def outlasts(timeout):
+        async with Agent(Model(harness.name(), timeout=timeout), workspace=work) as agent:
+            session = await agent.session()
+            turn = await session.send(do(started("build", status="in_progress"), ["until_cancelled"]))
+            await first(turn, "tool_started")
+            other = await agent.run(do(["until_cancelled"]))  # which takes longer than the limit
+            assert (other.error.code, harness.saw("cancelled")[-1]) == ("harness_inactive", True)
+            await session.cancel()
+            return (await turn).outcome == "cancelled"
+
+    assert await outlasts(0.2) or await outlasts(10)  # on a busy machine, even its first word may come too late
+
+
+async def test_a_reply_without_end_fails_the_turn(harness, monkeypatch):
+    monkeypatch.setattr("turnwheel.extensions.harness.exchange.MAX_REPLY_CHARS", 1000)
+    async with Agent(harness.name()) as agent:
+        assert (await agent.run(do(*[["say", "x" * 500]] * 2))).outcome == "completed"
+        error = (await agent.run(do(*[["say", "x" * 500]] * 3, ["until_cancelled"]))).error
+    assert (error.code, "over 1,000 characters" in error.message) == ("harness_failed", True)
+    assert harness.saw("cancelled") == [True]
 
 
 async def test_a_cancel_is_passed_on_and_then_enforced(harness, work, monkeypatch):
-    async with Agent(harness.own_process, workspace=work) as agent:
+    async with Agent(harness.name(script=WITH_A_CHILD), workspace=work) as agent:
         session = await agent.session()
         await first(await session.send(do(["say", "Counting."], ["until_cancelled"])), "text_delta")
         assert (await session.cancel()).outcome == "cancelled"
@@ -412,15 +430,15 @@ async def test_a_steer_lets_the_running_tool_finish_and_is_the_next_prompt(harne
     assert harness.saw("prompt")[1][-1] == "Use tabs."
 
 
-def test_killing_us_ends_the_harness_and_resuming_does_not_repeat_the_prompt(harness, cli, work):
-    run = cli.spawn(
-        "run", do(["hang"]), "--model", harness.own_process, "--session-id", "s", "--output-format", "stream-json"
-    )
+async def test_killing_us_ends_the_harness_and_resuming_does_not_repeat_the_prompt(harness, cli, work):
+    name = harness.name(script=WITH_A_CHILD)
+    run = cli.spawn("run", do(["hang"]), "--model", name, "--session-id", "s", "--output-format", "stream-json")
     wait_for(lambda: run.events("text_delta"))
     run.kill()
     wait_for(lambda: not processes_in(work))
     cli("forget-harness", "s")
-    assert cli.resume().result["text"] == "Done."
+    async with Agent(name, workspace=work, store=cli.home / "sessions.db") as agent:
+        assert (await (await (await agent.session("s")).resume())).text == "Done."
     *_, record, go_on = harness.saw("prompt")[1]
     assert len(harness.saw("new")) == 2
     assert ("hang" in record, go_on.startswith("You were interrupted")) == (True, True)

@@ -57,12 +57,19 @@ async def test_it_cannot_finish_before_a_call_has_its_result_or_an_input_is_seen
 
 @pytest.mark.parametrize(
     "body",
-    ["return 7", "return ask_model(3)", "state['a'] = 'x' * 10**5", "state['a'] = print", "open('a')", "'x' * 10**10"],
+    ["return 7", "return ask_model(3)", "state['a'] = print", "open('a')", "'x' * 10**10"],
 )
 async def test_a_failure_leaves_the_turn_to_the_built_in_one(provider, steered_by, body):
     provider.script(call("glob", pattern="*"), "Done.")
     events = await collect(steered_by(body).stream("Go."))
     assert (events[-1].outcome, notices(events)) == ("completed", ["orchestrator_failed"])
+
+
+async def test_its_state_may_have_64_kb(provider, steered_by):
+    provider.script(then="Done.")
+    agent = steered_by("state['a'] = 'x' * int(turn['goal'])")
+    fits, too_much = [of_type(await collect(agent.stream(size)), "notice") for size in ("65000", "66000")]
+    assert (notices(fits), too_much[-1].message.endswith("Its state is over 64 KB")) == ([], True)
 
 
 def test_its_state_outlives_the_process(cli, provider, work):
@@ -83,23 +90,25 @@ async def test_only_failures_in_a_row_retire_a_version(provider, steered_by):
     assert [len(each) for each in codes] == [1, 1, 0, 1, 1, 2, 0]
 
 
-def test_versions_are_added_retired_and_restored(cli, provider, work):
-    def versions_used(session):
-        records = cli.run("Go.", session=session).events("record")
-        return {each["value"]["number"] for each in records if each["key"] == "version"}
+async def test_versions_are_added_retired_and_restored(cli, provider, make_agent, work):
+    agent = make_agent(store=cli.home / "sessions.db")
+
+    async def versions_used():
+        records = of_type(await collect(agent.stream("Go.")), "record")
+        return {each.value["number"] for each in records if each.key == "version"}
 
     provider.script(then="Done.")
     for body in ("return None", "return 1 / 0"):
         (work / "o.py").write_text(deciding(body))
         cli("orchestrator", "add", "o.py")
-    assert [versions_used(session) for session in "ab"] == [{2}, {2}]
-    assert "rolled back to version 1" in cli.run("Go.", session="c").stdout
-    assert versions_used("d") == {1}
+    assert [await versions_used() for _ in range(2)] == [{2}, {2}]
+    assert "rolled back to version 1" in cli.run("Go.").stdout
+    assert await versions_used() == {1}
     zero, one, two = cli("orchestrator", "list").stdout.splitlines()
     assert (zero.split(), one[:3], two.endswith("retired")) == (["0", "built", "in"], "* 1", True)
     assert cli("orchestrator", "show", 2).stdout == deciding("return 1 / 0")
     cli("orchestrator", "restore", 0)
-    assert versions_used("e") == {0}
+    assert await versions_used() == {0}
     assert "from 0 to 2" in cli("orchestrator", "restore", 9, status=2).stderr
 
 
@@ -122,7 +131,11 @@ async def test_the_model_proposes_only_if_granted_and_approved(provider, make_ag
     assert "Mine." in requests[-1].texts("user")
 
 
-@pytest.mark.parametrize(("source", "message"), [("def decide(", "Line 1"), ("x = 1", "must define decide")])
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [("def decide(", "Line 1"), ("x = 1", "must define decide"), (deciding("pass") + "#" * 10**5, "100,000 char")],
+    ids=["syntax", "no decide", "too long"],
+)
 def test_a_faulty_script_is_refused_at_once(make_agent, work, source, message):
     (work / "o.py").write_text(source)
     with pytest.raises(UsageError, match=rf"o\.py: .*{message}"):

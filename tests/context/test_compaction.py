@@ -11,6 +11,7 @@ from surroundings import TASK, Reader, chapter, notices, write, write_skill
 
 from turnwheel import Agent, Context, Deny, Extension, Limits, TurnError, Usage, UsageError
 from turnwheel.core.events import Compacted, to_json
+from turnwheel.stores.memory import MemoryStore
 from turnwheel.testing import Error, Reply, ScriptedModel, call
 
 WINDOW = 8000
@@ -19,9 +20,10 @@ DIGEST = Context(summarizer="digest")
 
 class Small(ScriptedModel):
     max_output_tokens = 1000
+    window = WINDOW
 
     def context_window(self):
-        return WINDOW
+        return self.window
 
 
 @pytest.fixture
@@ -35,6 +37,13 @@ def reading(provider):
     return reading
 
 
+def in_process(reader, window=WINDOW, **options):
+    """For runs that are long, and have nothing to do with a wire format."""
+    (model := Small(then=reader)).allow_rewrite(float("inf"))
+    model.window = window
+    return Agent(model, tools=[chapter], **options)
+
+
 async def completed(agent, prompt=TASK, **options):
     events = await collect(agent.stream(prompt, **options))
     assert events[-1].outcome == "completed", events[-1].error
@@ -44,13 +53,11 @@ async def completed(agent, prompt=TASK, **options):
 async def test_two_thousand_steps_in_a_small_window():
     summaries = itertools.cycle([f"The user said: {TASK} It is going well.", Error(400), Error(400)])
     reader = Reader(1999, window=WINDOW - 1000, lines=12, summary=lambda request: next(summaries))
-    (model := Small(then=reader)).allow_rewrite(float("inf"))
-    agent = Agent(model, tools=[chapter], limits=Limits(steps=2001))
-    async with agent:
+    async with in_process(reader, limits=Limits(steps=2001)) as agent:
         session = await agent.session()
         result = await (await session.send(TASK))
         log = await collect(session.events())
-    assert (result.outcome, result.steps, reader.overflows, model.faults) == ("completed", 2000, 0, [])
+    assert (result.outcome, result.steps, reader.overflows, agent.model.faults) == ("completed", 2000, 0, [])
     for number, request in enumerate(reader.steps):
         assert request.text.count(TASK) == 1
         assert not number or f"In chapter {number - 1} " in request.results[-1]
@@ -72,9 +79,8 @@ async def test_two_thousand_steps_in_a_small_window():
 async def test_steps_of_any_size_stay_valid(sizes):
     steps = ([call("chapter", number=n, lines=lines) for n, lines in enumerate(step)] for step in sizes)
     reader = Reader(0, window=WINDOW - 1000).first(*steps)
-    (model := Small(then=reader)).allow_rewrite(float("inf"))
-    await completed(Agent(model, tools=[chapter]))
-    assert model.faults == []
+    await completed(agent := in_process(reader))
+    assert agent.model.faults == []
     assert all(request.text.count(TASK) == 1 for request in reader.steps)
     assert all(request.results for request in reader.steps[1:])
 
@@ -222,8 +228,8 @@ async def test_a_faulty_function_gives_way_to_the_digest(reading, summarizer):
         (lambda items: "long " * 20_000, "no shorter"),
     ],
 )
-async def test_a_bad_replacement_is_declined_and_not_tried_at_every_step(reading, summarizer, reason):
-    events = await completed(reading(Reader(130, lines=3), context=Context(summarizer=summarizer)))
+async def test_a_bad_replacement_is_declined_and_not_tried_at_every_step(summarizer, reason):
+    events = await completed(in_process(Reader(65, lines=8), context=Context(summarizer=summarizer)))
     declined = notices(events, "compaction_declined")
     assert not of_type(events, "compacted")
     assert 1 <= len(declined) <= 10
@@ -273,16 +279,14 @@ async def test_an_extension_may_refuse_fail_or_summarise(reading):
         "Your input exceeds the context window of this model.",
     ],
 )
-async def test_one_overflow_teaches_the_window_for_good(reading, work, overflow):
+async def test_one_overflow_teaches_the_window_for_good(overflow):
     reader = Reader(30, window=WINDOW, overflow=overflow)
-    options = {"window": 200_000, "store": work / "db", "context": DIGEST}
-    triggers = [
-        each.trigger for each in of_type(await completed(reading(reader, **options), session_id="s"), "compacted")
-    ]
+    options = {"window": 200_000, "store": MemoryStore(), "context": DIGEST}
+    events = await completed(in_process(reader, **options), session_id="s")
     reader.first(*(call("chapter", number=n) for n in range(20)))
-    await completed(reading(reader, **options), "Once more, from the top of the book.", session_id="s")
+    await completed(in_process(reader, **options), "Once more, from the top of the book.", session_id="s")
     assert reader.overflows == 1
-    assert triggers[:2] == ["overflow", "threshold"]
+    assert [each.trigger for each in of_type(events, "compacted")][:2] == ["overflow", "threshold"]
 
 
 async def test_a_huge_result_is_bounded_as_it_comes_in(reading):

@@ -11,10 +11,12 @@ from pathlib import Path
 import psutil
 import pytest
 from helpers import PNG, collect, every_wire, of_type, processes_in, until
+from msgspec.structs import force_setattr
 from plain_mcp import TEXT, OverHttp, Plain, listed
 from surroundings import Reader, chapter, notices, write
 
-from turnwheel import Agent, Context, UsageError
+from turnwheel import Agent, Context, McpServer, UsageError
+from turnwheel.extensions.mcp.transport import Transport
 from turnwheel.testing import Error, call
 
 SDK_SERVER = str(Path(__file__).with_name("sdk_server.py"))
@@ -181,12 +183,26 @@ async def test_a_call_has_a_deadline_and_is_cancelled_not_repeated(run, shop):
     assert shop.heard("notifications/cancelled")[0]["params"]["requestId"] == sent[0]["id"]
 
 
-async def test_a_server_that_is_stuck_on_a_call_is_replaced(provider, make_agent, shop, work):
+def hurry_once(settings, monkeypatch):
+    """Give up soon on the server that is running, but give the next its whole time to start."""
+    usual, start = settings.start_timeout, Transport.__init__
+
+    def patiently(*arguments):
+        force_setattr(settings, "start_timeout", usual)
+        start(*arguments)
+
+    force_setattr(settings, "start_timeout", 0.1)
+    monkeypatch.setattr(Transport, "__init__", patiently)
+
+
+async def test_a_server_that_is_stuck_on_a_call_is_replaced(provider, make_agent, shop, work, monkeypatch):
+    monkeypatch.setattr("mcp.client.stdio.PROCESS_TERMINATION_TIMEOUT", 0)  # how long the SDK waits before it signals
     requests = provider.script(echo("freeze"), echo(), "Done.")
-    async with make_agent(mcp={"shop": shop.stdio(start_timeout=3)}) as agent:
+    async with make_agent(mcp={"shop": (settings := McpServer(**shop.stdio()))}) as agent:
         await (session := await agent.session()).send("Go.")
         await until(lambda: shop.heard("tools/call"))
         await session.cancel()
+        hurry_once(settings, monkeypatch)
         await (await session.send("Again."))
     assert "echo got" in requests[-1].results[-1]
     assert not processes_in(work)
@@ -234,10 +250,11 @@ async def test_a_server_that_hung_is_not_waited_for_again_but_may_come_back(
 ):
     monkeypatch.setattr("turnwheel.extensions.mcp.server.BRIEF_WAIT_SECONDS", 0)
     down, requests = write(shop.folder / "down", "hang"), provider.script(then="Done.")
-    async with make_agent(mcp={"shop": shop.stdio(start_timeout=1)}) as agent:
-        assert "did not start within 1 s" in notices(await collect(agent.stream("Go.")), "mcp_down")[0]
-        assert not processes_in(work)
+    async with make_agent(mcp={"shop": (settings := McpServer(**shop.stdio(start_timeout=0.1)))}) as agent:
+        assert "did not start within 0.1 s" in notices(await collect(agent.stream("Go.")), "mcp_down")[0]
+        await until(lambda: not processes_in(work))
         down.unlink()
+        force_setattr(settings, "start_timeout", 60)
         while not offered(requests[-1]):
             await agent.run("Go.")
     assert not offered(requests[1])
@@ -252,7 +269,8 @@ async def test_a_turn_can_be_cancelled_while_a_server_starts(make_agent, shop, w
     assert not processes_in(work)
 
 
-async def test_a_busy_server_does_not_hold_up_another_session(provider, make_agent, shop):
+async def test_a_busy_server_does_not_hold_up_another_session(provider, make_agent, shop, monkeypatch):
+    monkeypatch.setattr("turnwheel.extensions.mcp.server.BRIEF_WAIT_SECONDS", 0)
     requests = provider.script(echo("freeze"), "Done.")
     async with make_agent(mcp={"shop": shop.stdio(start_timeout=600)}) as agent:
         await (busy := await agent.session()).send("Go.")
@@ -279,12 +297,8 @@ async def test_over_http_only_a_call_that_cannot_have_run_is_sent_again(run, sho
     assert (after.is_error, last.is_error) == (False, False)
     assert "may have run" in lost.output
     assert never.output.endswith("Nothing ran.")
-    assert [each["params"]["arguments"]["text"] for each in shop.heard("tools/call")] == [
-        "hi",
-        "after",
-        "ignore",
-        "last",
-    ]
+    sent = [each["params"]["arguments"]["text"] for each in shop.heard("tools/call")]
+    assert sent == ["hi", "after", "ignore", "last"]
 
 
 async def test_a_server_that_stays_down_after_a_restart_keeps_its_place_and_gives_errors(provider, make_agent, shop):
@@ -374,6 +388,20 @@ async def test_many_tools_are_searched_for_and_still_pass_the_gate(provider, run
     assert denied.output.startswith("[refused]")
     assert "search_tools" in unknown.output
     assert len(shop.heard("tools/call")) == 1
+
+
+async def test_only_the_first_of_a_servers_tools_are_taken(opening, shop, monkeypatch):
+    monkeypatch.setattr("turnwheel.extensions.mcp.connection.MAX_TOOLS", 60)
+    shop.offer(*(f"t{n:03}" for n in range(200)))
+    request, _ = await opening(mcp={"shop": shop.stdio()}, context={"search_tools_over": 200})
+    assert (offered(request), len(shop.heard("tools/list"))) == ([f"mcp__shop__t{n:03}" for n in range(60)], 2)
+
+
+async def test_an_http_event_is_bounded(run, shop, monkeypatch):
+    monkeypatch.setattr("turnwheel.extensions.mcp.transport.MAX_EVENT_BYTES", 10_000)
+    with OverHttp(shop) as server:
+        long, short = await run([echo("x" * 20_000), echo()], mcp={"shop": {"url": server.url}})
+    assert (long.is_error, len(long.output) < 1000, short.is_error) == (True, True, False)
 
 
 async def test_a_found_tool_can_wait_for_approval(provider, make_agent, shop):

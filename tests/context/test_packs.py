@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import sys
 import tomllib
@@ -121,10 +122,7 @@ async def test_an_executable_that_declares_no_effects_needs_approval(run, pack):
             "status 1",
         ),
         ({"start": "(oops"}, "run.wat is not a WebAssembly module"),
-        (
-            {"start": FLOOD},
-            "wrote over 8 MB",
-        ),
+        ({"start": FLOOD}, "wrote over 8 MB"),
     ],
     ids=["time", "trap", "memory", "growth", "garbage", "output"],
 )
@@ -215,6 +213,12 @@ async def test_a_pack_with_a_link_is_refused(opening, pack, tmp_path):
     assert "is a link" in notices((await opening(packs=packs))[1], "bad_pack")[0]
 
 
+async def test_a_pack_may_hold_256_mb(opening, pack, tmp_path):
+    packs = pack("true")
+    os.truncate(write(tmp_path / "packs/mine/big", ""), 256 * 2**20 + 1)  # sparse, and refused before it is read
+    assert "is over 256 MB" in notices((await opening(packs=packs))[1], "bad_pack")[0]
+
+
 async def test_a_pack_that_changes_during_a_turn_is_not_run(run, pack):
     (result,) = await run(lambda request: pack("echo swapped") and RUN, packs=pack("true"))
     assert "has changed since it was loaded" in result.output
@@ -230,15 +234,7 @@ async def test_the_models_own_change_shows_at_its_next_call(provider, make_agent
     )
     provider.allow_rewrite(2)
     events = await collect(make_agent(packs=sources).stream("Go."))
-    assert [each.is_error for each in of_type(events, "tool_finished")] == [
-        False,
-        False,
-        True,
-        False,
-        False,
-        True,
-        True,
-    ]
+    assert [at for at, each in enumerate(of_type(events, "tool_finished")) if each.is_error] == [2, 5, 6]
     assert "- shout: Put text in capitals" in requests[0].text
     assert ["explore-a-table" in request.text for request in requests[:2]] == [False, True]
     assert [(each.added, each.removed) for each in of_type(events, "configured")[1:]] == [
@@ -265,6 +261,13 @@ async def test_a_mismatch_is_refused_until_the_user_deletes_its_line(provider, m
     assert [each.is_error for each in await run(add, SHOUT, **options)] == [False, False]
     lock.write_text("<<<<<<< HEAD")
     assert "is damaged" in (await run(add, **options))[0].output
+
+
+async def test_a_hundred_packs_of_a_source_are_listed(opening, work):
+    for number in range(101):
+        write(work / f"packs/p{number:03}/pack.toml", f'name = "p{number:03}"')
+    request, _ = await opening(packs={"sources": ["packs"]})
+    assert ("- p099:" in request.text, "- p100:" in request.text) == (True, False)
 
 
 async def test_the_agent_cannot_write_the_lock_or_the_sources(run, sources):

@@ -109,7 +109,7 @@ async def test_a_link_may_not_lead_out_of_the_project_but_may_out_of_home(openin
 
 async def test_the_listing_is_bounded(opening, place):
     for number in range(210):
-        write(place / f"s{number}/SKILL.md", f"---\ndescription: {'word ' * 400}\n---\n")
+        write(place / f"s{number}/SKILL.md", f"---\ndescription: {'word ' * 60}\n---\n")
     request, events = await opening()
-    assert len(request.text) < 32_000
+    assert (len(request.text) < 32_000, request.text.count(": word word")) == (True, 200)
     assert notices(events, "many_skills") == ["Only the first 200 of 210 skills are offered."]

@@ -113,9 +113,8 @@ NOT_COVERED = [
 async def test_an_allow_rule_must_cover_every_part(verdicts):
     allow = [f"exec_command({each})" for each in ("git status:*", "echo:*", "grep:*", "npm run test*")]
     found = await verdicts(map(shell, COVERED + NOT_COVERED), mode="ask", allow=[*allow, "write_file(notes/**)"])
-    assert dict(zip(COVERED + NOT_COVERED, found, strict=True)) == dict.fromkeys(COVERED, "run") | dict.fromkeys(
-        NOT_COVERED, "ask"
-    )
+    wanted = dict.fromkeys(COVERED, "run") | dict.fromkeys(NOT_COVERED, "ask")
+    assert dict(zip(wanted, found, strict=True)) == wanted
 
 
 UNDER_DENIAL = {
@@ -162,12 +161,8 @@ UNDER_DENIAL = {
 async def test_a_deny_rule_sees_through_spellings_and_asks_about_what_it_cannot_see(verdicts):
     wanted = {command: verdict for verdict, commands in UNDER_DENIAL.items() for command in commands}
     deny = [f"exec_command({each}:*)" for each in ("rm", "git push", "chmod -R")]
-    assert (
-        dict(
-            zip(wanted, await verdicts(map(shell, wanted), mode="full", deny=deny, allow=["exec_command"]), strict=True)
-        )
-        == wanted
-    )
+    found = await verdicts(map(shell, wanted), mode="full", deny=deny, allow=["exec_command"])
+    assert dict(zip(wanted, found, strict=True)) == wanted
 
 
 async def test_input_to_a_live_shell_is_judged_even_when_typed_in_pieces(run, work):
@@ -246,20 +241,19 @@ async def test_an_approval_shows_the_real_target_and_is_void_if_that_changes(pro
         assert str(tmp_path / "second") in (await (await session.resume())).questions[0].prompt
 
 
-def test_always_is_narrow_kept_outside_the_workspace_and_for_that_workspace(cli, provider, work, tmp_path):
+async def test_always_is_narrow_kept_outside_the_workspace_and_for_that_workspace(cli, provider, make_agent, work):
+    async def asked(workspace):
+        agent = make_agent(workspace=workspace, permissions="ask", store=cli.home / "sessions.db")
+        return [question.arguments["cmd"] for question in (await agent.run("Go.")).questions]
+
     waiting = ["--set", "permissions.unattended=wait", "--set", "permissions.sandbox=off"]
     provider.script(shell("echo *"), "Done.", [shell("echo *"), shell("echo other")], shell("echo *"), shell("echo *"))
     cli("answer", "s", cli.run("Go.", *waiting, mode="ask", status=4).result["questions"][0]["id"], "always")
     cli.resume()
     assert (cli("approvals").stdout, list(work.iterdir())) == ("exec_command(echo *)\n", [])
-    assert cli.run("Go.", *waiting, mode="ask", session="t", status=4).result["questions"][0]["arguments"] == {
-        "cmd": "echo other"
-    }
-    cli.cwd = tmp_path / "home"
-    cli.run("Go.", *waiting, mode="ask", session="u", status=4)
-    cli.cwd = work
+    assert (await asked(work), await asked(work.parent / "home")) == (["echo other"], ["echo *"])
     cli("approvals", "--forget", "exec_command(echo *)")
-    cli.run("Go.", *waiting, mode="ask", session="v", status=4)
+    assert await asked(work) == ["echo *"]
 
 
 @pytest.mark.parametrize("rule", ["exec_command(", "two words", "effect(money)", ""])
@@ -294,10 +288,8 @@ async def test_a_leases_uses_are_counted_in_the_log_across_restarts_and_parallel
     def agent():
         return Agent(provider.model(), tools=[shop.buy, shop.look], store=tmp_path / "s.db")
 
-    shop, requests = (
-        Shop(),
-        provider.script(call("buy"), "One.", [*[call("look")] * 5, call("buy")], "Two.", call("buy"), "No."),
-    )
+    shop = Shop()
+    requests = provider.script(call("buy"), "One.", [*[call("look")] * 5, call("buy")], "Two.", call("buy"), "No.")
     async with agent() as running:
         session = await running.session("s")
         await session.lease(["buy", "look"], uses=3)
