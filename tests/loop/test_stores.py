@@ -51,9 +51,9 @@ async def test_only_the_present_owner_appends_and_only_at_the_end(store):
         await store.append("s", old, [note(3)], expected_seq=2)
     new = await store.acquire("s")
     await store.release("s", old)
-    for token, seq in ((old, 2), (new, 1)):
+    for token, seq in ((old, 2), (new, 1), (new, 3)):
         with pytest.raises(StoreError):
-            await store.append("s", token, [note(3)], expected_seq=seq)
+            await store.append("s", token, [note(seq + 1)], expected_seq=seq)
     await store.append("s", new, [note(3)], expected_seq=2)
     await store.release("s", new)
     assert await store.read("s", after=1) == [note(2), note(3)]

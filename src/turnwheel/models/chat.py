@@ -1,5 +1,6 @@
 """Chat Completions, as OpenAI defines it and as a dozen other servers approximate it."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +14,7 @@ _ENDS = {"stop", "tool_calls", "function_call", "end_turn", "tool_use", "stop_se
 _CUTS = {"length", "max_tokens", "model_length"}
 _FILTERS = {"content_filter", "safety", "refusal", "recitation", "sensitive"}
 _PASSING_FAULTS = {"error", "insufficient_system_resource", "network_error", "abort", "malformed_function_call"}
+_USUAL_DELTA_FIELDS = {"role", "content", "tool_calls"}
 _STANDARD_CALL_FIELDS = {"index", "id", "type", "function"}
 
 
@@ -96,7 +98,6 @@ class _Draft:
 
     kind: str  # "content", "call", or the field that reasoning came in
     pieces: list[str] = field(default_factory=list)
-    index: Any = None
     id: str = ""
     name: str = ""
     extra: Json = field(default_factory=dict)
@@ -114,12 +115,16 @@ class _Draft:
         return Text(text) if self.kind == "content" else Thinking(text, {"field": self.kind})
 
 
-def _repeats(call: ToolCall, earlier: Part) -> bool:
-    if not isinstance(earlier, ToolCall) or call.arguments != earlier.arguments:
-        return False
-    return not call.name or (
-        bool(call.provider_id) and (call.provider_id, call.name) == (earlier.provider_id, earlier.name)
-    )
+def _without_repeats(parts: list[Part]) -> Iterator[Part]:
+    """Some servers end by sending each call again, whole: with the same id and name, or with no name."""
+    seen: dict[str, set[tuple[str, str]]] = {}
+    for part in parts:
+        if isinstance(part, ToolCall):
+            alike, identity = seen.setdefault(part.arguments, set()), (part.provider_id, part.name)
+            if alike and (not part.name or (part.provider_id and identity in alike)):
+                continue
+            alike.add(identity)
+        yield part
 
 
 class ChatReader(Reader):
@@ -127,6 +132,7 @@ class ChatReader(Reader):
         super().__init__(channel, tally)
         self._drafts: list[_Draft] = []
         self._calls: list[_Draft] = []
+        self._calls_by_index: dict[object, list[_Draft]] = {}
         self._details: list[Json] = []
         self._counts: Json = {}
         self._refusal = ""
@@ -140,11 +146,12 @@ class ChatReader(Reader):
         if event is DONE:
             self.finished = self.ended = True
             return
-        if counts := event.get("usage") or (event.get("x_groq") or {}).get("usage"):
+        if counts := event.get("usage") or ("x_groq" in event and (event["x_groq"] or {}).get("usage")):
             self._read_usage(counts)
-        if event.get("error") or event.get("object") == "error" or event.get("type") == "error":
+        choices = event.get("choices")
+        if event.get("error") or (not choices and "error" in (event.get("object"), event.get("type"))):
             raise failures.from_event(event, self.channel.secrets)
-        if not (choices := event.get("choices")):
+        if not choices:
             return
         choice = choices[0]
         if choice.get("error"):
@@ -158,21 +165,24 @@ class ChatReader(Reader):
 
     def _read_delta(self, delta: Json) -> None:
         content = delta.get("content")
-        if len(delta) > 1 or content is None:
-            name = "reasoning_content" if delta.get("reasoning_content") else "reasoning"
-            if isinstance(thought := delta.get(name), str):
-                self._add_text(name, thought)
-            for detail in delta.get("reasoning_details") or ():
-                self._add_detail(detail)
-            self._refusal += delta.get("refusal") or ""
+        if not _USUAL_DELTA_FIELDS.issuperset(delta):
+            self._read_unusual(delta)
         if isinstance(content, str):
             self._add_text("content", content)
         elif content:
             self._read_blocks(content, "content")
         for call in delta.get("tool_calls") or ():
             self._read_call(call)
-        if function := delta.get("function_call"):
-            self._read_call({"index": 0, "function": function})
+        if delta.get("function_call"):
+            self._read_call({"index": 0, "function": delta["function_call"]})
+
+    def _read_unusual(self, delta: Json) -> None:
+        name = "reasoning_content" if delta.get("reasoning_content") else "reasoning"
+        if isinstance(thought := delta.get(name), str):
+            self._add_text(name, thought)
+        for detail in delta.get("reasoning_details") or ():
+            self._add_detail(detail)
+        self._refusal += delta.get("refusal") or ""
 
     def _read_blocks(self, blocks: list[Json], kind: str) -> None:
         for block in blocks:
@@ -206,19 +216,22 @@ class ChatReader(Reader):
         function = delta.get("function") or {}
         call_id, name = str(delta.get("id") or ""), str(function.get("name") or "")
         arguments = as_json_text(function.get("arguments"))
-        call = self._continued_call(delta.get("index"), call_id, name, arguments)
+        index = delta.get("index")
+        call = self._continued_call(index, call_id, name, arguments)
         if call is None:
-            call = _Draft("call", index=delta.get("index"))
+            call = _Draft("call")
             self._calls.append(call)
+            self._calls_by_index.setdefault(index, []).append(call)
             self._drafts.append(call)
         call.id, call.name = call.id or call_id, call.name or name
         call.pieces.append(arguments)
-        call.extra |= {key: value for key, value in delta.items() if key not in _STANDARD_CALL_FIELDS and value}
+        if not _STANDARD_CALL_FIELDS.issuperset(delta):
+            call.extra |= {key: value for key, value in delta.items() if key not in _STANDARD_CALL_FIELDS and value}
         self.tally.streamed_chars += len(arguments)
 
-    def _continued_call(self, index: Any, call_id: str, name: str, arguments: str) -> _Draft | None:
+    def _continued_call(self, index: object, call_id: str, name: str, arguments: str) -> _Draft | None:
         """The call that a delta belongs to, or None if it opens one. Index, id and name may be absent or reused."""
-        candidates = [call for call in self._calls if index is None or call.index == index]
+        candidates = self._calls if index is None else self._calls_by_index.get(index)
         if not candidates:
             return None
         call = next((call for call in reversed(candidates) if call_id and call.id == call_id), candidates[-1])
@@ -236,8 +249,9 @@ class ChatReader(Reader):
         input_tokens = count(known, "prompt_tokens")
         # Gemini and xAI leave thinking out of `completion_tokens`, but not out of the total.
         output_tokens = max(count(known, "completion_tokens"), count(known, "total_tokens") - input_tokens)
-        cached = count(known, "prompt_tokens_details", "cached_tokens") or count(known, "prompt_cache_hit_tokens")
-        written = count(known, "prompt_tokens_details", "cache_write_tokens")
+        details = known.get("prompt_tokens_details")
+        cached = count(details, "cached_tokens") or count(known, "prompt_cache_hit_tokens")
+        written = count(details, "cache_write_tokens")
         self.tally.usage = Usage(input_tokens, output_tokens, cached, written) if input_tokens else None
 
     def reply(self) -> Reply:
@@ -246,11 +260,11 @@ class ChatReader(Reader):
             raise failures.declined(self._refusal.rstrip(".") or reason)
         if reason in _PASSING_FAULTS:
             raise ModelError("server_error", f"The reply ended with {reason!r}.", retryable=True)
-        if reason and reason not in _ENDS | _CUTS:
+        if reason and reason not in _ENDS and reason not in _CUTS:
             raise failures.unknown_stop(reason)
-        parts: list[Part] = [Thinking("", {"field": "reasoning_details", "value": self._details})] * bool(self._details)
-        for part in (draft.part() for draft in self._drafts):
-            # Some servers end by sending each call again, whole.
-            if not (isinstance(part, ToolCall) and any(_repeats(part, earlier) for earlier in parts)):
-                parts.append(part)
+        parts = [draft.part() for draft in self._drafts]
+        if len(self._calls) > 1:
+            parts = list(_without_repeats(parts))
+        if self._details:
+            parts.insert(0, Thinking("", {"field": "reasoning_details", "value": self._details}))
         return Reply(parts, "length" if reason in _CUTS else "end", self.tally.usage)

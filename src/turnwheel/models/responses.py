@@ -145,7 +145,8 @@ class ResponsesReader(Reader):
         self._close_unfinished()
         counts = response.get("usage")
         if input_tokens := count(counts, "input_tokens"):
-            cached = (count(counts, "input_tokens_details", key) for key in ("cached_tokens", "cache_write_tokens"))
+            details = response["usage"].get("input_tokens_details")
+            cached = (count(details, "cached_tokens"), count(details, "cache_write_tokens"))
             self.tally.usage = Usage(input_tokens, count(counts, "output_tokens"), *cached)
         if status == "failed" or response.get("error"):
             raise failures.from_event(response.get("error"), self.channel.secrets)

@@ -24,7 +24,7 @@ class EventParser:
         self._fed = 0
 
     def feed(self, chunk: bytes) -> list[dict[str, Any]]:
-        lines = chunk.splitlines(keepends=True)
+        lines = chunk.splitlines()
         rest = lines.pop() if lines and not chunk.endswith((b"\n", b"\r")) else b""
         if lines and self._line:
             lines[0] = bytes(self._line) + lines[0]
@@ -34,7 +34,7 @@ class EventParser:
         if len(self._line) + len(self._data) > MAX_EVENT_BYTES or self._fed > MAX_STREAM_BYTES:
             raise ModelError("bad_response", "The server sent an event or a reply without end. Check `base_url`.")
         events: list[dict[str, Any]] = []
-        for line in lines:
+        for line in filter(None, lines):
             if line.startswith(b"data:"):
                 if (event := self._read(line[5:].strip())) is not None:
                     events.append(event)

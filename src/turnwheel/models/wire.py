@@ -217,11 +217,10 @@ def _misshapen(error: Exception) -> ModelError:
     return ModelError("bad_response", message, retryable=True)
 
 
-def count(fields: Any, *path: str) -> int:
+def count(fields: object, key: str) -> int:
     """A token count that may be missing, null or not a number."""
-    for key in path:
-        fields = fields.get(key) if isinstance(fields, dict) else None
-    return int(fields) if isinstance(fields, (int, float)) and 0 < fields < 2**40 else 0
+    value = fields.get(key) if isinstance(fields, dict) else None
+    return int(value) if isinstance(value, (int, float)) and 0 < value < 2**40 else 0
 
 
 def as_json_text(arguments: Any) -> str:

@@ -98,18 +98,22 @@ class MemoryStore(Store):
         with self._lock:
             session = self._get(session_id)
             seq = session.entries[-1].seq if session.entries else 0
-            if not session.owned or (session.token, seq) != (token, expected_seq):
+            if not session.owned or session.token != token or seq != expected_seq:
                 raise StaleWriteError(session_id)
             session.entries += entries
-            for mail_id in consume:
-                session.inbox.pop(mail_id, None)
-            if not session.inbox:
-                self._with_mail.discard(session_id)
+            if consume:
+                self._consume(session, consume)
             if summary:
                 session.info = replace(session.info, **asdict(summary))
             if spend:
                 day, amount = spend
                 self._days[day] = self._days.get(day, Spend()).plus(amount)
+
+    def _consume(self, session: _Session, mail_ids: Collection[str]) -> None:
+        for mail_id in mail_ids:
+            session.inbox.pop(mail_id, None)
+        if not session.inbox:
+            self._with_mail.discard(session.info.id)
 
     async def flush(self) -> None:
         """There is no disk."""
