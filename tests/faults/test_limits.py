@@ -30,7 +30,7 @@ async def test_an_input_is_refused_before_a_turn_starts(monkeypatch, prompt, opt
     agent = Agent(ScriptedModel(), code="tool")
     with pytest.raises(UsageError, match=refusal):
         await agent.run(prompt(), **options)
-    assert not any(info.turns for info in await agent.sessions())
+    assert await agent.sessions() == []
 
 
 @pytest.mark.parametrize(

@@ -264,3 +264,30 @@ async def test_a_changed_definition_applies_from_the_next_turn_and_is_logged(pro
         provider.allow_rewrite()
         assert of_type(await collect(await session.send("Again.")), "configured")
     assert [request.texts("system")[0][:4] for request in requests] == ["Old.", "Old.", "New."]
+
+
+@pytest.mark.parametrize("rewinds", [False, True])
+async def test_an_input_whose_turn_ended_unchecked_is_checked_by_the_next(provider, rewinds):
+    checking, checked = asyncio.Event(), []
+
+    class Screen(Extension):
+        async def on_input(self, turn, message):
+            if not checking.is_set():
+                checking.set()
+                await asyncio.Future()
+            checked.append(message.text)
+            return Deny("It holds a secret") if "secret" in message.text else None
+
+    provider.script("Hello.", "Hello again.")
+    provider.allow_rewrite()
+    async with Agent(provider.model(), extensions=[Screen()]) as agent:
+        session = await agent.session()
+        await session.send("My secret.")
+        await checking.wait()
+        await session.cancel()
+        assert (await (await session.send("Hi."))).outcome == "completed"
+        if rewinds:
+            await agent.rewind(session, 2)
+        assert (await (await session.send("Hi again."))).outcome == "completed"
+    assert checked == ["My secret.", "Hi.", *["My secret."] * rewinds, "Hi again."]
+    assert not any("secret" in request.text for request in provider.requests)

@@ -121,7 +121,7 @@ class Extension:
         return await proceed()
 
     async def on_input(self, turn: "TurnContext", message: Message) -> Deny | None:
-        """Sees, and may refuse, each stored prompt or steer before the model does; again after a resume."""
+        """Sees, and may refuse, each stored prompt or steer before the model does; again after an interruption."""
         return None
 
     async def propose_history(self, turn: "TurnContext") -> Sequence[tuple[str, str]]:

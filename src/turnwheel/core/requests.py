@@ -51,7 +51,8 @@ async def refuse_any_input(turn: TurnContext) -> bool:
     """Show new input to the extensions, and withdraw the first that one of them refuses."""
     if (refused := turn.progress.withdrawn) and not (turn.progress.step or turn.progress.has_new_input):
         raise EndTurn(Ending.because("failed", "input_refused", refused.reason))
-    for message in [message for message in turn.progress.unanswered if message.input_id]:
+    left_over = [message for message in turn.state.unsent if message.turn_id != turn.id]
+    for message in [*left_over, *(message for message in turn.progress.unanswered if message.input_id)]:
         turn.phase = "before_request"
         for extension in turn.agent.seams.on_input:
             if refusal := await extension.on_input(turn, message):

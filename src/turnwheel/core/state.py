@@ -151,6 +151,7 @@ class Checkpoint:
     seq: int
     history: History
     length: int
+    unsent: tuple[e.Message, ...]
     previous_turn: "Checkpoint | None"
 
 
@@ -168,6 +169,8 @@ class State:
     """The seq of each turn's latest start."""
     inputs: dict[str, str] = field(default_factory=dict)
     """The turn that each input went to."""
+    unsent: tuple[e.Message, ...] = ()
+    """Inputs that no request has carried. A turn that was cut short may have left some that nothing has checked."""
     meter: Meter = field(default_factory=Meter)
     attempts: dict[int, e.ModelStarted] = field(default_factory=dict)
     """Attempts that have not finished."""

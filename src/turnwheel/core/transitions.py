@@ -50,7 +50,7 @@ def _start_turn(state: State, entry: e.TurnStarted) -> None:
 
 
 def _checkpoint(state: State, entry: e.Entry) -> Checkpoint:
-    here = Checkpoint(entry.seq, state.history, len(state.history.items), state.latest_turn)
+    here = Checkpoint(entry.seq, state.history, len(state.history.items), state.unsent, state.latest_turn)
     return state.checkpoints.setdefault(entry.seq, here)
 
 
@@ -59,6 +59,7 @@ def _rewind(state: State, entry: e.Rewound) -> None:
         return
     _checkpoint(state, entry)
     state.history, state.latest_turn, state.turn = target.history.up_to(target.length), target.previous_turn, None
+    state.unsent = target.unsent
     _change_prefix(state, "messages", "the session was rewound")
 
 
@@ -187,6 +188,7 @@ def _add_input(state: State, turn: TurnState, message: e.Message) -> None:
     if message.input_id:
         state.inputs[message.input_id] = turn.id
         turn.inputs.append(message)
+        state.unsent += (message,)
         state.title = state.title or message.title
 
 
@@ -196,6 +198,9 @@ def _withdraw(state: State, turn: TurnState, entry: e.Withdrawn) -> None:
         turn.inputs.remove(message)
         turn.withdrawn = entry
         state.history.remove_unsent(message)
+    elif left := next((each for each in state.unsent if each.input_id == entry.input_id), None):
+        _rewrite(state, [item for item in state.history.items if item is not left], "an earlier input was withdrawn")
+    state.unsent = tuple(each for each in state.unsent if each.input_id != entry.input_id)
 
 
 def _add_reply(state: State, turn: TurnState, reply: e.Message) -> None:
@@ -218,7 +223,7 @@ def _add_reply(state: State, turn: TurnState, reply: e.Message) -> None:
     for call in calls:
         opened = step.calls[call.id] = step.open[call.id] = CallState(call)
         opened.index = state.history.append(_as_sent(call, opened.closed_with(OUTCOME_UNKNOWN)))
-    turn.step, turn.unanswered = step, []
+    turn.step, turn.unanswered, state.unsent = step, [], ()
 
 
 def _has_answered(turn: TurnState) -> bool:
@@ -235,6 +240,8 @@ def _conclude(state: State, turn: TurnState, entry: e.Concluded) -> None:
 
 def _reserve(state: State, turn: TurnState, entry: e.ModelStarted) -> None:
     state.attempts[entry.seq] = entry
+    if entry.purpose == "step":
+        state.unsent = ()
     turn.side_calls += entry.purpose not in OWN_PURPOSES
     state.meter.reserve(entry)
     turn.meter.reserve(entry)

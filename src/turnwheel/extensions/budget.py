@@ -1,6 +1,7 @@
 """Reserving before each model attempt, and settling after it. Innermost on the model path, so that retries count."""
 
 import asyncio
+import functools
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
@@ -22,6 +23,7 @@ from turnwheel.core.store import Spend
 from turnwheel.core.text import BYTES_PER_TOKEN
 
 USEFUL_OUTPUT_TOKENS = 256
+_DAY_SECONDS = 24 * 60 * 60
 
 
 class _Ceiling(NamedTuple):
@@ -155,7 +157,12 @@ async def _fitted(wanted: _Share, payers: list[TurnContext], queue: _Queue) -> _
 
 
 def _today() -> str:
-    return time.strftime("%Y-%m-%d", time.gmtime())
+    return _date_of(int(time.time()) // _DAY_SECONDS)
+
+
+@functools.lru_cache(maxsize=1)
+def _date_of(day: int) -> str:
+    return time.strftime("%Y-%m-%d", time.gmtime(day * _DAY_SECONDS))
 
 
 def _ceilings(turn: TurnContext, daily: Spend) -> Iterator[_Ceiling]:

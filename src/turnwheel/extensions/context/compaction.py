@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from weakref import WeakSet
 
 from turnwheel.core import events as e
@@ -31,15 +30,6 @@ _SMALLEST_LISTED_BUDGET = 8000  # below this many tokens, the price list is not 
 _LAST_STEP_LOST = "\nThe results of the latest step were too long to keep. Ask for less at a time."
 
 
-@dataclass(slots=True)
-class _Pace:
-    """One turn's working state."""
-
-    prompt_tokens: int | None = None
-    next_try_at: int = 0
-    """The history must first grow to this size, so that compaction never loops."""
-
-
 class Compaction(Extension):
     def __init__(self, settings: Context) -> None:
         self._settings = settings
@@ -47,7 +37,6 @@ class Compaction(Extension):
 
     async def prepare(self, turn: TurnContext) -> None:
         """Check what a request rests on. Tool providers check themselves, in this same seam."""
-        self._pace(turn).prompt_tokens = None
         workspace, history = turn.agent.workspace, turn.state.history
         if workspace and not os.access(f"{workspace.root}/.", os.R_OK | os.X_OK):
             message = f"The workspace {workspace.root} is gone or cannot be read. Restore it, then resume."
@@ -68,7 +57,8 @@ class Compaction(Extension):
         if (budget := turn.input_budget(turn.model, turn.output_cap)) is None:
             return
         tokens, _ = turn.input_tokens(turn.request())
-        if tokens > self._settings.compact_at * budget and turn.state.history.tokens >= self._pace(turn).next_try_at:
+        has_grown = turn.state.history.tokens >= turn.scratch.get(self, 0)  # since the last try, so that it never loops
+        if tokens > self._settings.compact_at * budget and has_grown:
             await self._compact_and_refresh(turn, "threshold")
         self._bound_results(turn, budget)
 
@@ -101,14 +91,8 @@ class Compaction(Extension):
         self._bound_results(turn, turn.input_budget(turn.model, turn.output_cap) or refused)
         return True
 
-    def _pace(self, turn: TurnContext) -> _Pace:
-        pace: _Pace = turn.scratch.get(self) or turn.scratch.setdefault(self, _Pace())
-        return pace
-
     def _space(self, turn: TurnContext, budget: int) -> int:
-        if (pace := self._pace(turn)).prompt_tokens is None:
-            pace.prompt_tokens = turn.request().prompt_tokens
-        return max(budget - pace.prompt_tokens, budget // 4)
+        return max(budget - turn.state.prompt_tokens, budget // 4)
 
     def _bound_results(self, turn: TurnContext, budget: int) -> None:
         turn.step_output_chars = int(ONE_STEPS_RESULTS * self._space(turn, budget) * BYTES_PER_TOKEN)
@@ -130,7 +114,7 @@ class Compaction(Extension):
             stored = None
         else:
             (stored,) = await turn.append(planned)
-        self._pace(turn).next_try_at = turn.state.history.tokens + int(GROWTH_BETWEEN_TRIES * space)
+        turn.scratch[self] = turn.state.history.tokens + int(GROWTH_BETWEEN_TRIES * space)
         return stored if isinstance(stored, e.Compacted) else None
 
     async def _plan(self, turn: TurnContext, trigger: str, space: int) -> e.Compacted | str:
