@@ -28,6 +28,7 @@ EFFECT = shell(f"echo once >> effects; {HOLD}", yield_time_ms=120_000)
 class Cluster:
     def __init__(self, cli, url, temporal, queue):
         self.cli, self.url, self.temporal, self.queue = cli, url, temporal, queue
+        self.processes = []
 
     @property
     def flags(self):
@@ -35,6 +36,7 @@ class Cluster:
 
     async def worker_process(self):
         process = self.cli.spawn("worker", *self.flags, *self.cli.model(), "--mode", "full")
+        self.processes.append(process)
         await until(lambda: "Taking turns" in process.stderr or process.child.poll() is not None)
         assert process.child.poll() is None, process.stderr
         return process
@@ -76,7 +78,9 @@ class Cluster:
 
 @pytest.fixture
 def cluster(cli, url, temporal, queue):
-    return Cluster(cli, url, temporal, queue)
+    yield (cluster := Cluster(cli, url, temporal, queue))
+    for process in cluster.processes:
+        print(process.stderr)  # pytest shows it if the test has failed
 
 
 def outcomes(events):
