@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -12,6 +13,7 @@ from turnwheel.core.events import Answer, Question
 from turnwheel.core.extension import Extension, Seams
 from turnwheel.core.model import DEFAULT_MODEL, ModelClient, Models
 from turnwheel.core.secrets import Secrets
+from turnwheel.core.store import Store
 from turnwheel.core.tool import Tool
 from turnwheel.extensions.budget import Budget
 from turnwheel.extensions.context.compaction import Compaction
@@ -65,10 +67,7 @@ def assemble(recipe: Recipe, family: list[Models] | None = None) -> Assembled:
         seams=seams,
         limits=recipe.limits,
         store=recipe.store,
-        secrets=Secrets(
-            (*KEY_VARIABLES, "TEMPORAL_API_KEY"),
-            lambda: (*recipe.store.passwords, *(key for each in family for key in each.keys())),  # noqa: SIM118
-        ),
+        secrets=Secrets((*KEY_VARIABLES, "TEMPORAL_API_KEY"), partial(_credentials, recipe.store, family)),
         workspace=folder,
         on_question=recipe.on_question or (_refuse_approvals if permissions.unattended == "deny" else None),
         fence=permissions.fence,
@@ -83,6 +82,14 @@ def assemble(recipe: Recipe, family: list[Models] | None = None) -> Assembled:
     if recipe.code.query_model:
         definition.check_priced(models.get(recipe.code.query_model))
     return Assembled(definition, builtins.sandbox)
+
+
+def _credentials(store: Store, family: list[Models]) -> list[str | None]:
+    found: list[str | None] = [*store.passwords]
+    for models in family:
+        for client in models.all():
+            found += client.keys()
+    return found
 
 
 def _extensions(

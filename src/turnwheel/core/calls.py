@@ -19,7 +19,7 @@ from turnwheel.core.gate import NotRunError, admit
 from turnwheel.core.outputs import stored_result, whole_output
 from turnwheel.core.parts import ToolCall
 from turnwheel.core.questions import ask
-from turnwheel.core.state import OUTCOME_UNKNOWN
+from turnwheel.core.state import OUTCOME_UNKNOWN, CallState
 from turnwheel.core.text import fenced, stable_id, valid_text
 from turnwheel.core.tool import Output, Workspace
 
@@ -36,11 +36,10 @@ async def run_next_calls(turn: TurnContext, calls: list[ToolCall]) -> None:
         return call.name in turn.tools and turn.tools[call.name].read_only
 
     turn.phase = "between_calls"
-    together = list(itertools.takewhile(only_reads, calls[:MAX_PARALLEL_CALLS]))
-    if len(together) < 2:
+    if len(calls) > 1 and len(together := list(itertools.takewhile(only_reads, calls[:MAX_PARALLEL_CALLS]))) > 1:
+        await all_of(run_call(turn, call) for call in together)
+    else:
         await run_call(turn, calls[0])
-        return
-    await all_of(run_call(turn, call) for call in together)
 
 
 async def all_of(calls: Iterable[Awaitable[e.ToolFinished]]) -> list[e.ToolFinished]:
@@ -81,7 +80,7 @@ async def run_call(turn: TurnContext, written: ToolCall, parent: "ToolContext | 
             await finish(_returned_late(turn, turn.stopping, call, output), untrusted=False)
         raise EndTurn(turn.stopping)
     result = await finish(output, untrusted=not call.tool.trusted)
-    return await _amend(turn, call, result)
+    return await _amend(turn, call, result) if turn.agent.seams.after_call else result
 
 
 async def _run(turn: TurnContext, call: Call, context: "ToolContext") -> Output:
@@ -114,15 +113,17 @@ async def _finish(
 ) -> e.ToolFinished:
     fence = call.name if untrusted and turn.agent.fence_tools else None
     result = await stored_result(turn.log, call, parent_id, output, fence, turn.output_chars)
-    abandoned = [
-        each.closed_with(OUTCOME_UNKNOWN if each.started else _PARENT_ENDED)
-        for each in reversed(turn.progress.open_calls)
-        if each.call.id.startswith(f"{call.id}.")
-    ]
+    open_calls = turn.progress.open_calls
+    abandoned = _close_nested(call, open_calls) if len(open_calls) > 1 else []
     stored = (await turn.append(*abandoned, result))[-1]
     turn.running_calls.discard(call.id)
     assert isinstance(stored, e.ToolFinished)
     return stored
+
+
+def _close_nested(parent: ToolCall, open_calls: list[CallState]) -> list[e.ToolFinished]:
+    nested = (each for each in reversed(open_calls) if each.call.id.startswith(f"{parent.id}."))
+    return [each.closed_with(OUTCOME_UNKNOWN if each.started else _PARENT_ENDED) for each in nested]
 
 
 async def _amend(turn: TurnContext, call: Call, result: e.ToolFinished) -> e.ToolFinished:
@@ -212,8 +213,9 @@ class ToolContext:
         self._publish(text)
 
     def flush(self) -> None:
-        held, self._held = self._held, ""
-        self._publish(held)
+        if held := self._held:
+            self._held = ""
+            self._publish(held)
 
     def _publish(self, text: str) -> None:
         if not text or self.turn.closed:

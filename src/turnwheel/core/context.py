@@ -183,9 +183,9 @@ class TurnContext:
         """The request for the next step."""
         definition = self.state.definition
         assert definition
-        return Request(
-            self.model, self.state.history, definition.instructions, definition.tools, text_only, self.output_cap
-        )
+        model = self.model
+        cap = self.state.max_output_tokens or model.max_output_tokens
+        return Request(model, self.state.history, definition.instructions, definition.tools, text_only, cap)
 
     async def ask_model(
         self, prompt: str, *, instructions: str = "", model: str | None = None, purpose: str = "extension"
@@ -221,8 +221,10 @@ class TurnContext:
     def input_budget(self, model: ModelClient, output_cap: int | None) -> int | None:
         """The window less the output cap, and no more than the model's maximum input. None if neither is known."""
         window: int | None = self.records("window").get(model.fingerprint) or model.context_window()
-        room = window and max(window // 8, window - (output_cap or min(DEFAULT_OUTPUT_CAP, window // 4)))
-        return min((limit for limit in (room, model.max_input_tokens) if limit is not None), default=None)
+        if window is None:
+            return model.max_input_tokens
+        room = max(window // 8, window - (output_cap or min(DEFAULT_OUTPUT_CAP, window // 4)))
+        return min(room, model.max_input_tokens or room)
 
     @property
     def output_chars(self) -> int:

@@ -62,6 +62,8 @@ async def _pass(turn: TurnContext, call: Call, *, may_park: bool) -> bool:
     """Store the intent to run the call. False if it has first to be judged again, because of something stored since."""
     judged_at = turn.state.grants_seq
     match await _judge(turn, call):
+        case None | Allow():
+            pass
         case Ask() as question:
             await _approve(turn, call, question, may_park=may_park)
         case Deny(reason):

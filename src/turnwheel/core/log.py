@@ -94,15 +94,15 @@ class Log:
         """Store entries, all or none, and return them as they were stored."""
         if not entries and not consume:
             return []
-        async with self._order:
+        await self._order.acquire()  # `async with` costs two more coroutines, and each step comes here five times
+        try:
             if self._token is None:
                 raise StaleWriteError(self.id)
-            state, now = self.state, time.time()
-            turn_id = turn_id or (state.turn.id if state.turn else "")
-            stamped = [
-                replace(self.secrets.clean(entry), session_id=self.id, turn_id=turn_id, seq=seq, at=now)
-                for seq, entry in enumerate(entries, state.seq + 1)
-            ]
+            state, now, stamped = self.state, time.time(), []
+            turn_id, seq = turn_id or (state.turn.id if state.turn else ""), state.seq
+            for entry in entries:
+                seq += 1
+                stamped.append(replace(self.secrets.clean(entry), session_id=self.id, turn_id=turn_id, seq=seq, at=now))
             await self.store.append(
                 self.id,
                 self._token,
@@ -116,6 +116,8 @@ class Log:
                 apply(state, entry)
                 self.feed.publish(entry)
             return stamped
+        finally:
+            self._order.release()
 
     def publish(self, delta: Delta) -> None:
         self.feed.publish(delta)

@@ -199,9 +199,6 @@ class Models:
             raise UsageError(f"There is no model {name!r}. Use one of {', '.join(self.named)}, or provider:model.")
         return self._others.setdefault(name, self._connect(name))
 
-    def keys(self) -> Iterable[str | None]:
-        return (key for client in self.all() for key in client.keys())  # noqa: SIM118 - not a mapping
-
     async def aclose(self) -> None:
         for client in self.all():
             await client.aclose()

@@ -33,7 +33,7 @@ async def stored_result(
         text,
         fence,
         advice.strip(),
-        await log.keep_images(output.images),
+        await log.keep_images(output.images) if output.images else [],
         blob,
         bool(blob) and output.whole is not None,
         list(output.files_changed),

@@ -31,7 +31,7 @@ async def take_step(turn: TurnContext, *, text_only: bool) -> None:
         await turn.tell(LAST_STEP, source="step_limit")
     reply = await call_model(turn, turn.request(text_only=text_only or is_last))
     model = reply.model or turn.model
-    parts = [_with_our_id(part) for part in reply.parts]
+    parts = list(map(_with_our_id, reply.parts))
     if reply.stop == "length" and isinstance(parts[-1], ToolCall) and not parts[-1].in_text:
         parts[-1] = msgspec.structs.replace(parts[-1], cut=True)
     await turn.append(
@@ -90,9 +90,10 @@ async def _attempt(turn: TurnContext, request: Request) -> Reply:
 
 
 def _require_content(reply: Reply) -> None:
-    if reply.stop == "pause" or any(
-        isinstance(part, ToolCall) or (isinstance(part, Text) and part.text.strip()) for part in reply.parts
-    ):
+    for part in reply.parts:
+        if isinstance(part, ToolCall) or (isinstance(part, Text) and part.text.strip()):
+            return
+    if reply.stop == "pause":
         return
     if reply.stop == "length":
         raise ModelError("output_cap", "The model reached its output cap before it said anything. Raise the cap.")
@@ -140,8 +141,9 @@ class _Channel:
         self._publish(text)
 
     def flush(self) -> None:
-        held, self._held = self._held, ""
-        self._publish(held)
+        if held := self._held:
+            self._held = ""
+            self._publish(held)
 
     def _publish(self, text: str) -> None:
         if text and self._kind:

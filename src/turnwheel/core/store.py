@@ -52,7 +52,7 @@ class SessionInfo(Summary, frozen=True, kw_only=True):
         return cls(id=session_id, created_at=now, updated_at=now, **fields)
 
 
-class Spend(NamedTuple):
+class Spend(Struct, frozen=True):
     tokens: int = 0
     usd: Decimal = Decimal(0)
 

@@ -37,13 +37,19 @@ class ChatTranscript(Transcript):
     def add_reply(self, parts: list[Part], response_id: str) -> None:
         self._end_results()
         preset = self.target.preset
-        text = "".join(part.text for part in parts if isinstance(part, Text))
-        message: Json = {"role": "assistant", "content": text if text.strip() else None}
+        text, calls = "", []
+        message: Json = {"role": "assistant", "content": None}
         for part in parts:
-            if isinstance(part, Thinking) and part.extra and preset.returns_reasoning:
+            if isinstance(part, ToolCall):
+                calls.append(_call(part))
+            elif isinstance(part, Text):
+                text += part.text
+            elif isinstance(part, Thinking) and part.extra and preset.returns_reasoning:
                 name = part.extra.get("field", "reasoning_content")
                 message[name] = part.extra.get("value") or message.get(name, "") + part.text
-        if calls := [_call(part) for part in parts if isinstance(part, ToolCall)]:
+        if text.strip():
+            message["content"] = text
+        if calls:
             calls[0] = preset.on_first_calls | calls[0]
             message["tool_calls"] = calls
         if calls or message["content"]:  # a harness may end its turn without a word

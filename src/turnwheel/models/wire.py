@@ -89,9 +89,12 @@ class Transcript(ABC):
             if index == 0 and not (isinstance(item, Message) and item.role == "user"):
                 self.add_user([Text(_NO_OPENING)])
             if isinstance(item, ToolFinished):
-                loaded = [await _loaded(image, channel, keep=with_images) for image in item.images]
-                text = "\n".join([item.content, *(part.text for part in loaded if isinstance(part, Text))])
-                images = [part for part in loaded if isinstance(part, Image)]
+                text, images = item.content, []
+                for image in item.images:
+                    if isinstance(loaded := await _loaded(image, channel, keep=with_images), Image):
+                        images.append(loaded)
+                    else:
+                        text += f"\n{loaded.text}"
                 self.add_result(self._unanswered.popleft(), text, images, is_error=item.is_error)
             elif item.role == "user":
                 if parts := await _user_parts(item, channel, with_images=with_images):
@@ -104,16 +107,16 @@ class Transcript(ABC):
         native = reply.made_by == self.target.fingerprint
         opaque = native and index >= history.reasoning_from
         parts: list[Part] = []
-        same_ids = True
+        same_ids, said = True, False
         for part in reply.parts:
             if isinstance(part, ToolCall):
                 parts.append(call := self._legal_call(part, native=native, opaque=opaque))
-                same_ids &= call.id == part.provider_id
+                same_ids, said = same_ids and call.id == part.provider_id, True
             elif isinstance(part, Text):
                 parts.append(part if opaque else Text(part.text))
+                said = said or bool(part.text.strip())
             elif isinstance(part, Thinking) and opaque and part.extra:
                 parts.append(part)
-        said = any(isinstance(part, ToolCall) or (isinstance(part, Text) and part.text.strip()) for part in parts)
         if said or (parts and reply.stop == "pause" and opaque):
             continues = native and same_ids and index >= history.continuation_from
             self.add_reply(parts, reply.response_id if continues else "")

@@ -51,10 +51,10 @@ class Compaction(Extension):
         if turn.records("compaction"):
             await self._compact_and_refresh(turn, "request")
             await turn.record("compaction", "wanted", None)
-        is_short = turn.state.history.tokens < _SMALLEST_LISTED_BUDGET
-        if is_short and not (turn.model.window_at_hand or turn.records("window")):
+        model, is_short = turn.model, turn.state.history.tokens < _SMALLEST_LISTED_BUDGET
+        if is_short and not (model.window_at_hand or turn.records("window")):
             return
-        if (budget := turn.input_budget(turn.model, turn.output_cap)) is None:
+        if (budget := turn.input_budget(model, turn.output_cap)) is None:
             return
         tokens, _ = turn.input_tokens(turn.request())
         has_grown = turn.state.history.tokens >= turn.scratch.get(self, 0)  # since the last try, so that it never loops

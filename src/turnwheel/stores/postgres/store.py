@@ -146,7 +146,7 @@ class PostgresStore(Store):
             values["consume"] = [_digest(mail_id) for mail_id in consume]
         if spend:
             steps += f", {_SPEND}"
-            values |= {"day": spend[0], **spend[1]._asdict()}
+            values |= {"day": spend[0], **asdict(spend[1])}
         if not await self._change(session_id, steps, token=token, expected=expected_seq, **values):
             raise StaleWriteError(session_id)
         for entry in entries:
@@ -245,7 +245,7 @@ class PostgresStore(Store):
         )"""
         limits = {"max_tokens": max_tokens, "max_usd": max_usd, "fits_alone": amount.within(max_tokens, max_usd)}
         outcome = "SELECT EXISTS (SELECT FROM changed)"
-        return bool(await self._server.write(steps, outcome, day=day, **amount._asdict(), **limits))
+        return bool(await self._server.write(steps, outcome, day=day, **asdict(amount), **limits))
 
     async def close(self) -> None:
         try:
