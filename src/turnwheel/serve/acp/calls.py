@@ -56,7 +56,7 @@ def proposed(question: e.Question, workspace: Workspace) -> list[Any]:
     """What the user is asked to approve: the reason, and the change or the whole command."""
     reason = output_content(question.prompt)
     match question.tool, question.arguments:
-        case "edit_file", {"path": str(path), "old": str(old), "new": str(new), "replace_all": everywhere} if everywhere:
+        case "edit_file", {"path": str(path), "old": str(old), "new": str(new), "replace_all": every} if every:
             before = _text_of(workspace, path) or old
             return [reason, _change(workspace.root / path, before, before.replace(old, new))]
         case "edit_file", {"path": str(path), "old": str(old), "new": str(new)}:
