@@ -18,6 +18,7 @@ ERROR_BODY_BYTES = 64 * 1024
 AFTER_FINISH_SECONDS = 5.0  # for the usage that follows a finish reason
 AFTER_END_SECONDS = 0.25  # for the end of the body, which lets the connection be used again
 KEEPALIVE_PATIENCE = 3  # keep-alives stretch the timeout this many times, not for ever
+_PARSED_BYTES = 8 * 1024  # at a time, so that a burst's events are freed before they set off the garbage collector
 
 
 class Endpoint:
@@ -57,11 +58,12 @@ class Endpoint:
         progress_at = clock()
         eventless: bytearray | None = bytearray()  # the body so far, while it may not be a stream at all
         while chunk := await response.read():
-            if events := parser.feed(chunk):
-                eventless = None
-                if reader.take(events):
-                    progress_at = clock()
-            elif eventless is not None and len(eventless) < MAX_EVENT_BYTES:
+            for start in range(0, len(chunk), _PARSED_BYTES):
+                if events := parser.feed(chunk[start : start + _PARSED_BYTES]):
+                    eventless = None
+                    if reader.take(events):
+                        progress_at = clock()
+            if eventless is not None and len(eventless) < MAX_EVENT_BYTES:
                 eventless += chunk
             if response.complete:
                 continue
