@@ -85,10 +85,9 @@ def test_bash_completes_commands_flags_and_sessions(cli, tmp_path):
 
 
 def test_the_reference_names_every_command_and_table():
-    page = (Path(__file__).parents[2] / "docs/cli.md").read_text()
-    assert [
-        name for name in (*turnwheel.commands, *Manifest.__struct_fields__) if not re.search(rf"`\[*{name}\b", page)
-    ] == []
+    for file, names in (("cli.md", turnwheel.commands), ("settings.md", Manifest.__struct_fields__)):
+        page = (Path(__file__).parents[2] / "docs" / file).read_text()
+        assert [name for name in names if not re.search(rf"`{name}\b", page)] == []
 
 
 def test_a_refused_lease_leaves_no_new_session_and_keeps_an_old_one(cli, inline):
