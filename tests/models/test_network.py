@@ -164,6 +164,7 @@ async def test_a_malformed_proxy_is_named_and_not_quoted(monkeypatch, proxy):
     [
         ("127.0.0.0/8", "127.0.0.2:81", "localhost"),
         ("a.invalid, ::1", "[::1]:81", "127.0.0.1"),
+        ("::/127", "[::1]:81", "127.0.0.1"),
         ("127.0.0.1:81", "127.0.0.1:81", "127.0.0.1:82"),
         (".a.invalid", "a.invalid", "nota.invalid"),
         ("A.invalid", "b.a.invalid:81", "a.invalid.b.invalid"),

@@ -1,6 +1,7 @@
 """How to reach a URL: its address, and the proxy and certificate authorities that the environment names."""
 
 import base64
+import contextlib
 import functools
 import ipaddress
 import os
@@ -63,18 +64,14 @@ def proxy_for(url: str) -> str | None:
 
 
 def _is_exempt(url: SplitResult) -> bool:
-    """urllib knows the names and ports in NO_PROXY. requests knows its networks and IPv6, but takes 80 ms to import."""
-    from urllib.request import proxy_bypass
+    """urllib knows the names and ports in NO_PROXY, and ipaddress its networks and IPv6."""
+    from urllib.request import getproxies_environment, proxy_bypass
 
-    if proxy_bypass(url.netloc):
-        return True
-    try:
-        ipaddress.ip_address(url.hostname or "")
-    except ValueError:
-        return False
-    from requests.utils import should_bypass_proxies
-
-    return should_bypass_proxies(url.geturl(), no_proxy=None)
+    for entry in getproxies_environment().get("no", "").split(","):
+        with contextlib.suppress(ValueError):  # one of them is a name
+            if ipaddress.ip_address(url.hostname or "") in ipaddress.ip_network(entry.strip(), strict=False):
+                return True
+    return bool(proxy_bypass(url.netloc))
 
 
 def tls_context() -> ssl.SSLContext:
