@@ -71,6 +71,14 @@ def test_with_no_extra_it_runs_and_says_how_to_get_one(source, tmp_path):
         assert f"pip install 'turnwheel[{extra}] @ " in run(tmp_path, "env/bin/turnwheel", *arguments, status=2)
 
 
+@pytest.mark.parametrize("source", ["wheel"], indirect=True)
+def test_with_no_extra_it_takes_under_80_mb(source, tmp_path):
+    """Of disk, with the latest version of each package, and before any bytecode is written."""
+    install(tmp_path, f"turnwheel @ {source}")
+    [packages] = tmp_path.glob("env/lib/*/site-packages")
+    assert 1024 * int(run(tmp_path, "du", "-sk", packages).split()[0]) < 80_000_000
+
+
 @pytest.mark.parametrize("extra", EXTRAS)
 def test_each_extra_is_enough_by_itself(source, extra, tmp_path):
     install(tmp_path, f"turnwheel[{extra}] @ {source}")

@@ -82,16 +82,13 @@ def filled(schema: dict[str, Any], text: str) -> str:
 
 
 def check(schema: dict[str, Any], values: dict[str, Any]) -> None:
-    import jsonschema_rs
-
-    def refuse(uri: str) -> Any:
-        raise ValueError(f"{uri} is outside the form")
+    from turnwheel.core.validation import Validator
 
     try:
-        validator = jsonschema_rs.validator_for(schema, retriever=refuse, validate_formats=True)
-    except (ValueError, jsonschema_rs.ReferencingError) as error:
-        raise UsageError(f"The form is not valid, so decline it: {str(error).splitlines()[0]}") from error
-    problems = [": ".join([*map(str, each.instance_path[:1]), each.message]) for each in validator.iter_errors(values)]
+        validator = Validator(schema, formats=True)
+    except ValueError as error:
+        raise UsageError(f"The form is not valid, so decline it: {error}") from error
+    problems = [": ".join([*map(str, each.path[:1]), each.message]) for each in validator.problems(values, 50)]
     if problems:
         raise UsageError(f"That does not fit the form. {shorten('; '.join(problems), 1000)}.")
     try:

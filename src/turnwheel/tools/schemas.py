@@ -80,19 +80,15 @@ def _union_shape(members: list[Shape]) -> Shape:
 
 def shape_of_schema(schema: Json) -> Shape:
     """For a JSON Schema from outside. It may not refer to other documents."""
-    import jsonschema_rs
-
-    def refuse(uri: str) -> Any:
-        raise ValueError(f"{uri} is outside the schema")
+    from turnwheel.core.validation import Validator
 
     try:
-        validator = jsonschema_rs.validator_for(schema, retriever=refuse)
-    except (ValueError, jsonschema_rs.ReferencingError) as error:
-        raise UsageError(f"The JSON Schema is not valid: {str(error).splitlines()[0]}") from error
+        validator = Validator(schema)
+    except ValueError as error:
+        raise UsageError(f"The JSON Schema is not valid: {error}") from error
 
     def load(value: Any) -> Any:
-        errors = zip(range(5), validator.iter_errors(value), strict=False)
-        if problems := [f"{error.message} at {_location(error.instance_path)}" for _, error in errors]:
+        if problems := [f"{each.message} at {_location(each.path)}" for each in validator.problems(value, 5)]:
             raise ValueError("; ".join(problems))
         return value
 
