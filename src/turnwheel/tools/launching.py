@@ -82,15 +82,15 @@ class Launcher:
         """A new repository is left alone until its command has ended, since that may be using it."""
         if self._sandbox is None:
             return
-        made = self._sandbox.set_aside_new_controls()
-        if has_ended and self._sandbox.repositories.are_watched:
-            made += await asyncio.to_thread(self._sandbox.disarm_new_repositories)
+        made = self._sandbox.controls.set_aside_new_files()
+        if has_ended and self._sandbox.controls.repositories.are_watched:
+            made += await asyncio.to_thread(self._sandbox.controls.disarm_new_repositories)
         for path in made:
             message = (
                 f"{path} appeared while a sandboxed command ran. It is protected, so it is now {path.name}.refused."
             )
             await turn.notice(message, "protected_file")
-        self._sandbox.leave_files_to_user()
+        self._sandbox.controls.leave_files_to_user()
 
     def asking(self, context: ToolContext) -> contextlib.AbstractAsyncContextManager[None]:
         return self.gateway.asking(context) if self.gateway else contextlib.nullcontext()
@@ -117,7 +117,7 @@ class Launcher:
         if self._sandbox is None:
             return
         if not self._confined:
-            self._sandbox.stop_watching_controls()
+            self._sandbox.controls.stop_watching()
         if self._sandbox.has_network(turn.session_id) and turn.session_id not in self._confined.values():
             if self.gateway:
                 await self.gateway.release([turn.session_id])
@@ -130,8 +130,8 @@ class Launcher:
         if self.gateway:
             await self.gateway.release()
         if self._sandbox:
-            self._sandbox.set_aside_new_controls()
-            await asyncio.to_thread(self._sandbox.disarm_new_repositories)
+            self._sandbox.controls.set_aside_new_files()
+            await asyncio.to_thread(self._sandbox.controls.disarm_new_repositories)
             await asyncio.to_thread(self._sandbox.close, still_in_use)
 
 

@@ -5,26 +5,30 @@ closes the pipe, and it ends every process of those sessions. A command's proces
 shell's jobs make groups of their own. It imports little, since every agent that runs a command starts it.
 """
 
-import contextlib
 import os
-import signal
 import sys
 import time
-from collections.abc import Collection
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Collection
+
+_SIGKILL, _SIGTERM = 9, 15  # `signal`, `contextlib` or `typing` would each double the time that this takes to start
 ENLIST = 'echo "+ $$" >&2'
 """Run first by each command, with the pipe as its standard error, so that there is no moment when it is unlisted."""
 
 
-def members(sessions: Collection[int]) -> list[int]:
+def members(sessions: "Collection[int]") -> list[int]:
     """The living processes of these sessions."""
     on_linux = os.path.exists("/proc/self/stat")
     listed = os.listdir("/proc") if on_linux else os.popen("ps -A -o pid=").read().split()
     found = []
     for pid in map(int, filter(str.isdigit, listed)):
-        with contextlib.suppress(OSError):
+        try:
             if os.getsid(pid) in sessions and not (on_linux and _is_zombie(pid)):
                 found.append(pid)
+        except OSError:
+            continue
     return found
 
 
@@ -33,15 +37,19 @@ def _is_zombie(pid: int) -> bool:
         return status.read().rpartition(b")")[2].split()[:1] == [b"Z"]
 
 
-def signal_sessions(sessions: Collection[int], number: int) -> bool:
+def signal_sessions(sessions: "Collection[int]", number: int) -> bool:
     """False if they have no process left. Whole groups are signalled, so that no child slips through by forking."""
     groups = set()
     for pid in members(sessions):
-        with contextlib.suppress(OSError):
+        try:
             groups.add(os.getpgid(pid))
+        except OSError:
+            continue
     for group in groups:
-        with contextlib.suppress(OSError):
+        try:
             os.killpg(group, number)
+        except OSError:
+            continue
     return bool(groups)
 
 
@@ -52,10 +60,10 @@ def _reap() -> None:
             case [b"+" | b"-" as change, number] if number.isdigit():
                 (sessions.add if change == b"+" else sessions.discard)(int(number))
     give_up = time.monotonic() + 1
-    if sessions and signal_sessions(sessions, signal.SIGTERM):
+    if sessions and signal_sessions(sessions, _SIGTERM):
         while members(sessions) and time.monotonic() < give_up:
             time.sleep(0.02)
-        signal_sessions(sessions, signal.SIGKILL)
+        signal_sessions(sessions, _SIGKILL)
 
 
 if __name__ == "__main__":

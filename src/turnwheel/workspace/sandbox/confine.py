@@ -8,13 +8,13 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from turnwheel.core.text import new_id
 from turnwheel.workspace.folder import Folder
 from turnwheel.workspace.sandbox import mounts
 from turnwheel.workspace.sandbox.backends import BASE_MOUNTS, ISOLATION, LAUNCHER, Backend, has_private_networks, works
 from turnwheel.workspace.sandbox.caches import Caches, lasting_caches, users_caches
+from turnwheel.workspace.sandbox.controls import Controls
 from turnwheel.workspace.sandbox.network import PrivateNetwork
-from turnwheel.workspace.sandbox.repositories import NewRepositories, git_folders, usual_controls
+from turnwheel.workspace.sandbox.repositories import git_folders
 from turnwheel.workspace.scratch import Scratch
 
 _IGNORES_CTRL_C, _HEARS_CTRL_C = (("/usr/bin/env", f"--{way}-signal=INT") for way in ("ignore", "default"))
@@ -49,9 +49,7 @@ class Sandbox:
         self._root, self._added, self._bounds = folder.root, folder.added, folder.bounds
         self._networks: dict[str, PrivateNetwork] = {}
         self._lasting: Caches | None = None
-        self.repositories = NewRepositories([folder.root, *folder.added])
-        self._absent: set[Path] = set()
-        """Protected files that did not exist when the last command started, so no mount guards them."""
+        self.controls = Controls(folder)
         self._placeholders: list[Path] = []
         """Empty folders, made so that a read-only path has something to mount."""
         self._lacks_networks = False
@@ -88,7 +86,7 @@ class Sandbox:
             writable = folders if self.may_write else []
             places = {temp: temp, caches.folder: caches.folder} | caches.stand_ins
             own = {place: ours for place, ours in places.items() if not mounts.is_under(ours, writable)}
-            controls = self._watch_controls(git, writable)
+            controls = self.controls.watch(git, writable) if writable else []
             if self.backend.name == "landlock":
                 plan = {"writable": [*map(str, (*writable, *own.values())), *_DEVICES], "deny_tcp": cut_off}
                 launcher = [*LAUNCHER, json.dumps(plan | {"network_of": network and network.holder.pid})]
@@ -123,38 +121,6 @@ class Sandbox:
         """This does not block."""
         return session_id in self._networks
 
-    def _watch_controls(self, git: list[Path], writable: list[Path]) -> list[Path]:
-        if not writable:
-            return []
-        self.repositories.watch()
-        controls = list(self._bounds.controls)
-        for folder, own_git in ((self._root, git), *((each, git_folders(each)) for each in self._added)):
-            for each in own_git[:1]:
-                with contextlib.suppress(OSError):
-                    (each / "hooks").mkdir(exist_ok=True)
-            controls += usual_controls(folder, own_git)
-        files = [each.base for each in self._bounds.read_only if each.is_plain and each.base.suffix]
-        absent = (path for path in (*controls, *files) if not os.path.lexists(path) and path.name != ".mcp.json")
-        self._absent = {path for path in absent if mounts.is_under(path, writable)}
-        return controls
-
-    def leave_files_to_user(self) -> None:
-        """Between calls, a new file of the project's is more likely the user's than a lingering command's."""
-        self._absent = {path for path in self._absent if ".git" in path.parts}
-
-    def set_aside_new_controls(self) -> list[Path]:
-        """Only what exists can be mounted read-only, so a control file that a command has made is renamed instead."""
-        with self._lock:
-            return _set_aside(sorted(path for path in self._absent if os.path.lexists(path)))
-
-    def disarm_new_repositories(self) -> list[Path]:
-        with self._lock:
-            return _set_aside(list(dict.fromkeys(self.repositories.what_could_run())))
-
-    def stop_watching_controls(self) -> None:
-        """With no command running, whoever makes one is the user."""
-        self._absent = set()
-
     def _hold_places_of_read_only_paths(self) -> None:
         folders = (each.base for each in self._bounds.read_only if each.is_plain and not each.base.suffix)
         for path in folders:
@@ -187,19 +153,10 @@ class Sandbox:
 
     def close(self, still_in_use: Collection[str] = ()) -> None:
         """Those sessions have commands that go on, and keep their folders."""
-        self.stop_watching_controls()
+        self.controls.stop_watching()
         for session_id in list(self._networks):
             self.release_network(session_id)
         self.scratch.clear(but=still_in_use)
         while self._placeholders and not still_in_use:
             with contextlib.suppress(OSError):
                 self._placeholders.pop(0).rmdir()
-
-
-def _set_aside(paths: list[Path]) -> list[Path]:
-    for path in paths:
-        with contextlib.suppress(OSError):
-            if (aside := path.with_name(f"{path.name}.refused")).is_dir():
-                aside.replace(f"{aside}-{new_id()}")
-            path.replace(aside)
-    return paths

@@ -1,11 +1,11 @@
-"""The file system that a command sees under bubblewrap."""
+"""The file system that a command sees under bubblewrap. Paths are mostly strings here, since pathlib is slow."""
 
 import functools
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from turnwheel.core.errors import ToolError
 from turnwheel.workspace.paths import Bounds, PathPattern
@@ -13,6 +13,7 @@ from turnwheel.workspace.paths import Bounds, PathPattern
 _KEPT_IN_RUN = ("/run/current-system", "/run/opengl-driver", "/run/systemd/resolve/stub-resolv.conf")
 _MASKED = (Path("/tmp"), Path("/run"))
 _MOST_WORDS = 8700  # bubblewrap takes 9,000 in all
+_AnyPath = TypeVar("_AnyPath", Path, str)
 
 
 class View(NamedTuple):
@@ -26,7 +27,7 @@ class View(NamedTuple):
     """The commands' temporary folder and caches, by where they appear."""
 
 
-def mounts(view: View, bounds: Bounds, controls: Sequence[Path]) -> list[str]:
+def mounts(view: View, bounds: Bounds, controls: Sequence[str]) -> list[str]:
     """Later mounts cover earlier ones."""
     flags, bind = (
         ["--bind", str(view.slash_tmp), "/tmp", "--tmpfs", "/run"],
@@ -46,10 +47,15 @@ def overlays(folders: Sequence[Path]) -> list[str]:
     return [flag for folder in map(str, folders) for flag in ("--overlay-src", folder, "--tmp-overlay", folder)]
 
 
-def outermost(folders: Sequence[Path]) -> list[Path]:
+def outermost(folders: Sequence[_AnyPath]) -> list[_AnyPath]:
     """A command could put a link in the place of any other, and the next would then get what that leads to."""
-    given = dict.fromkeys(folders).keys()
-    return [each for each in given if given.isdisjoint(each.parents)]
+    given = {str(each): each for each in folders}
+    return [each for text, each in given.items() if given.keys().isdisjoint(_parents(text))]
+
+
+def _parents(path: str) -> Iterator[str]:
+    while (parent := path.rpartition("/")[0] or "/") != path:
+        yield (path := parent)
 
 
 def masked_in(text: str, folders: Sequence[Path]) -> list[str]:
@@ -68,26 +74,26 @@ def only_bounds(root: Path, bounds: Bounds) -> list[str]:
 
 
 def _guards(
-    writable: Sequence[Path], bounds: Bounds, controls: Sequence[Path], private: Sequence[Path], bind: str
+    writable: Sequence[Path], bounds: Bounds, controls: Sequence[str], private: Sequence[Path], bind: str
 ) -> list[str]:
     """A hidden folder cannot be entered. Were it merely empty, git would commit the removal of all that is in it."""
-    guarded = _real([*controls, *_existing(bounds.read_only)])
-    read_only = [path for path in (*guarded, *writable) if is_under(path, writable) and is_under(path, guarded)]
-    visible = [*writable, Path.home()]
+    guarded, tops = _real([*controls, *_existing(bounds.read_only)]), [*map(str, writable)]
+    read_only = [path for path in (*guarded, *tops) if is_under(path, tops) and is_under(path, guarded)]
+    visible = [*tops, str(Path.home())]
     secret = _real([*private, *_existing(bounds.unreadable)])
     hidden = [path for path in secret if is_under(path, visible) or not is_under(path, _MASKED)]
     flags: list[str] = []
     # A mount point cannot be renamed. Without this, a command could move a parent away and put its own in its place.
-    parents = {parent for path in (*read_only, *hidden) for parent in path.parents if is_under(parent, writable)}
-    for parent in sorted(parents - {*writable}):
-        flags += [bind, str(parent), str(parent)]
+    parents = {parent for path in (*read_only, *hidden) for parent in _parents(path)}
+    for parent in sorted(each for each in parents.difference(tops) if is_under(each, tops)):
+        flags += [bind, parent, parent]
     for path in read_only:
-        flags += ["--ro-bind", str(path), str(path)]
+        flags += ["--ro-bind", path, path]
     for path in outermost(hidden):
-        if path.is_dir():
-            flags += ["--perms", "0", "--tmpfs", str(path), "--remount-ro", str(path)]
+        if os.path.isdir(path):
+            flags += ["--perms", "0", "--tmpfs", path, "--remount-ro", path]
         else:
-            flags += ["--ro-bind", os.devnull, str(path)]
+            flags += ["--ro-bind", os.devnull, path]
     if len(flags) > _MOST_WORDS:
         raise ToolError(_too_many([*bounds.unreadable, *bounds.read_only]))
     return flags
@@ -105,12 +111,13 @@ def _existing(patterns: Sequence[PathPattern]) -> list[Path]:
     return [path for pattern in patterns for path in pattern.existing()]
 
 
-def _real(paths: Sequence[Path]) -> list[Path]:
-    return sorted({Path(os.path.realpath(path)) for path in paths if os.path.exists(path)})
+def _real(paths: Sequence[Path | str]) -> list[str]:
+    """Of those that exist."""
+    return sorted({os.path.realpath(path) for path in paths if os.access(path, os.F_OK)})
 
 
-def is_under(path: Path, folders: Sequence[Path]) -> bool:
-    return f"{path}/".startswith(tuple(f"{str(folder).rstrip('/')}/" for folder in folders))  # pathlib is slow
+def is_under(path: Path | str, folders: Sequence[Path | str]) -> bool:
+    return f"{path}/".startswith(tuple([f"{str(folder).rstrip('/')}/" for folder in folders]))
 
 
 @functools.lru_cache(maxsize=1)

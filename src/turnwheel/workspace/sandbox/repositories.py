@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from turnwheel.core.files import read_foreign_file
-from turnwheel.workspace.paths import GIT_CONTROLS, OWN_CONFIGURATION
+from turnwheel.workspace.paths import GIT_CONTROLS
 from turnwheel.workspace.programs import ask_git
 from turnwheel.workspace.walk import repository_of
 
@@ -46,16 +46,27 @@ def named_by_git(root: Path) -> Iterator[Path]:
                 yield path
 
 
-def usual_controls(root: Path, git: Sequence[Path]) -> Iterator[Path]:
-    """Files that would let a command run something later, outside the sandbox. Not all of them exist."""
-    yield from (root / name for name in OWN_CONFIGURATION if "*" not in name)
-    yield from root.glob(".claude/settings*.json")
-    if (root / ".git").is_file():
-        yield root / ".git"
-    for folder in (*git, *(nested for depth in ("*", "*/*") for nested in root.glob(f"{depth}/.git/"))):
-        modules = (head.parent for depth in ("*", "*/*", "*/*/*") for head in folder.glob(f"modules/{depth}/HEAD"))
-        for each in (folder, *folder.glob("worktrees/*"), *(module for module in modules if module.name != "logs")):
-            yield from (each / name for name in GIT_CONTROLS)
+def controls_of(git: Path) -> list[str]:
+    """In a git folder, and in those of its worktrees and submodules. Not all of them exist."""
+    folders = [git, *git.glob("worktrees/*")] if os.path.isdir(f"{git}/worktrees") else [git]
+    for depth in ("*", "*/*", "*/*/*") if os.path.isdir(f"{git}/modules") else ():
+        folders += (head.parent for head in git.glob(f"modules/{depth}/HEAD") if head.parent.name != "logs")
+    return [f"{folder}/{name}" for folder in folders for name in GIT_CONTROLS]
+
+
+def nested_markers(folders: Sequence[Path]) -> list[Path]:
+    """Each `.git` one or two levels down. Not by a glob, which takes several times as long, twice a command."""
+    near = [inner for folder in folders for inner in _folders_in(str(folder))]
+    markers = (f"{each}/.git" for each in (*near, *(inner for folder in near for inner in _folders_in(folder))))
+    return [Path(marker) for marker in markers if os.access(marker, os.F_OK)]
+
+
+def _folders_in(folder: str) -> list[str]:
+    try:
+        with os.scandir(folder) as entries:  # a link may be a loop, over which only `isdir` does not raise
+            return [each.path for each in entries if (os.path.isdir(each) if each.is_symlink() else each.is_dir())]
+    except OSError:
+        return []
 
 
 class NewRepositories:
@@ -70,20 +81,21 @@ class NewRepositories:
     def are_watched(self) -> bool:
         return self._known is not None
 
-    def watch(self) -> None:
+    def watch(self, nested: list[Path]) -> None:
         """Those that there are now are the user's."""
         if self._known is None:
-            self._known = set(self._git_folders())
+            self._known = set(self._git_folders(nested))
 
     def what_could_run(self) -> list[Path]:
         """In those that have appeared since. This ends the watch."""
         known, self._known = self._known, None
-        new = [] if known is None else [each for each in self._git_folders() if each not in known]
+        if known is None:
+            return []
+        new = [each for each in self._git_folders(nested_markers(self._folders)) if each not in known]
         return [path for each in new if any(map(each.is_relative_to, self._folders)) for path in _programs_in(each)]
 
-    def _git_folders(self) -> Iterator[Path]:
-        near = (each.parent for folder in self._folders for at in ("*", "*/*") for each in folder.glob(f"{at}/.git"))
-        left, seen = [*self._folders, *near], set[Path]()
+    def _git_folders(self, nested: list[Path]) -> Iterator[Path]:
+        left, seen = [*self._folders, *(marker.parent for marker in nested)], set[Path]()
         while left:
             if (tree := left.pop().resolve()) not in seen and (own := _led_to(tree / ".git")):
                 seen.add(tree)
