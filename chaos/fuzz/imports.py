@@ -11,7 +11,8 @@ from turnwheel import Agent, Image, UsageError, tool
 from turnwheel.core import model as core
 from turnwheel.core.parts import Text
 from turnwheel.models.wire import messages
-from turnwheel.reports.jsonl import export_session, import_session
+from turnwheel.reports.importing import import_session
+from turnwheel.reports.jsonl import export_session
 from turnwheel.stores import open_store
 from turnwheel.testing import Reply, ScriptedModel, call
 from turnwheel.testing.rules import read_body, read_request

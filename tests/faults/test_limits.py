@@ -9,7 +9,7 @@ from wires import NO_RETRY, read_request, socket_server
 from turnwheel import Agent, Image, Model, ToolContext, UsageError, tool
 from turnwheel.core import outputs, variables
 from turnwheel.core.files import read_settings_file
-from turnwheel.reports import jsonl
+from turnwheel.reports import importing, jsonl
 from turnwheel.stores import open_store
 from turnwheel.testing import ScriptedModel, call
 from turnwheel.tools import memory
@@ -72,7 +72,7 @@ async def test_an_import_past_a_limit_is_refused_and_stores_nothing(monkeypatch,
     monkeypatch.setattr(jsonl, "MAX_EXPORT_BYTES", 3 * MB)
     monkeypatch.setattr(jsonl, "MAX_LINE_BYTES", MB)
     with pytest.raises(UsageError, match=refusal):
-        await jsonl.import_session(store := open_store(None), data(), "file")
+        await importing.import_session(store := open_store(None), data(), "file")
     assert await store.sessions() == []
 
 

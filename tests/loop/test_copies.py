@@ -7,7 +7,8 @@ from helpers import PNG, collect
 from msgspec.structs import replace
 
 from turnwheel import Agent, Image, Limits, UsageError, tool
-from turnwheel.reports.jsonl import export_session, import_session
+from turnwheel.reports.importing import import_session
+from turnwheel.reports.jsonl import export_session
 from turnwheel.stores import open_store
 from turnwheel.testing import Reply, ScriptedModel, call
 

@@ -17,7 +17,7 @@ from turnwheel import Agent, Context, Output, Price, SessionBusyError, Usage
 from turnwheel.agent.housekeeping import prune
 from turnwheel.extensions.telemetry.capture import captured_body
 from turnwheel.reports.exports import exported
-from turnwheel.reports.jsonl import import_session
+from turnwheel.reports.importing import import_session
 from turnwheel.reports.markdown import export_markdown
 from turnwheel.reports.recording import load
 from turnwheel.reports.requests import numbered_attempts

@@ -32,7 +32,7 @@ from turnwheel.extensions.finishing.settings import DoneCheck, KeepWorking
 from turnwheel.extensions.hooks.settings import GivenHooks
 from turnwheel.extensions.mcp.settings import McpServer
 from turnwheel.extensions.orchestrator.settings import Orchestrator
-from turnwheel.extensions.packs.pack import Packs
+from turnwheel.extensions.packs.settings import Packs
 from turnwheel.extensions.permissions.settings import Mode, Permissions
 from turnwheel.extensions.team.settings import Member, Team
 from turnwheel.extensions.telemetry.settings import Telemetry
@@ -225,7 +225,7 @@ class Agent(Generic[Deps, Out]):
         self, session: Session, to_turn: int | None, *, force: bool = False, dry_run: bool = False
     ) -> "Rewind":
         """Return conversation and files to just before a turn, counted from 1. With None, undo the last rewind."""
-        from turnwheel.agent.housekeeping import rewind_session
+        from turnwheel.agent.snapshots import rewind_session
 
         return await session.between_turns(
             lambda control: rewind_session(control, to_turn, force=force, dry_run=dry_run)

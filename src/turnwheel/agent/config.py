@@ -23,7 +23,7 @@ from turnwheel.extensions.finishing.settings import DoneCheck, KeepWorking
 from turnwheel.extensions.hooks.settings import Hook, HookTable, hooks_by_event
 from turnwheel.extensions.mcp.settings import McpServer
 from turnwheel.extensions.orchestrator.settings import Orchestrator
-from turnwheel.extensions.packs.pack import Packs
+from turnwheel.extensions.packs.settings import Packs
 from turnwheel.extensions.permissions.settings import Permissions
 from turnwheel.extensions.team.settings import Member, Team
 from turnwheel.extensions.telemetry.settings import Telemetry

@@ -14,7 +14,7 @@ from turnwheel.core.errors import UsageError, missing_extra
 from turnwheel.extensions.permissions.settings import Mode, Permissions, stricter
 from turnwheel.extensions.telemetry.settings import CHANNEL
 from turnwheel.manifest.home import store_path
-from turnwheel.manifest.layers import merged
+from turnwheel.manifest.merging import merged
 from turnwheel.manifest.schema import Table
 from turnwheel.stores import open_store
 

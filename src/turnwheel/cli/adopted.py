@@ -12,8 +12,8 @@ from turnwheel.core.errors import UsageError
 from turnwheel.core.home import home
 from turnwheel.extensions.permissions.settings import Permissions
 from turnwheel.extensions.project.instruction_files import Reader
-from turnwheel.manifest.layers import merged
 from turnwheel.manifest.mcp_json import MCP_FILE
+from turnwheel.manifest.merging import merged
 from turnwheel.manifest.schema import Layer
 from turnwheel.stores.memory import MemoryStore
 from turnwheel.tools.skills import places_of_skills, skills_in

@@ -20,7 +20,8 @@ from turnwheel.core.secrets import Secrets
 from turnwheel.extensions.mcp.settings import McpServer
 from turnwheel.extensions.permissions.settings import Permissions
 from turnwheel.manifest.build import arguments_of, with_model
-from turnwheel.manifest.layers import JOINED, file_layers, merged, notices_of
+from turnwheel.manifest.layers import JOINED, file_layers, notices_of
+from turnwheel.manifest.merging import merged
 from turnwheel.manifest.schema import Layer, Table
 from turnwheel.models.config import Model
 from turnwheel.models.providers import key_variables

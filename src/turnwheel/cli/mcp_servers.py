@@ -16,7 +16,7 @@ from turnwheel.manifest.foreign_json import read_foreign_json
 from turnwheel.manifest.layers import file_layers, notices_of
 from turnwheel.manifest.mcp_json import layer_of_servers
 from turnwheel.manifest.schema import Layer, Table, checked, read_layer
-from turnwheel.workspace.folder import write_atomically
+from turnwheel.workspace.disk import write_atomically
 
 
 def add(name: str, command: Sequence[str], env: Sequence[str], headers: Sequence[str], transport: str | None) -> None:

@@ -17,7 +17,7 @@ from turnwheel.core.errors import SessionNotFoundError, UsageError
 from turnwheel.core.hashes import hashes_of
 from turnwheel.core.store import Selection, SessionInfo, Store
 from turnwheel.reports import requests, search
-from turnwheel.reports.jsonl import import_file, import_session
+from turnwheel.reports.importing import import_file, import_session
 from turnwheel.reports.recording import Recording, load
 from turnwheel.reports.text import Line, lines_of
 from turnwheel.reports.timeline import timeline_of

@@ -11,8 +11,9 @@ from turnwheel.cli.setup import Flags, Setup
 from turnwheel.cli.terminal import say, show
 from turnwheel.core.events import Configured
 from turnwheel.extensions.permissions.policy import saved_approvals
-from turnwheel.manifest.layers import file_layers, merged
-from turnwheel.reports.jsonl import load_file
+from turnwheel.manifest.layers import file_layers
+from turnwheel.manifest.merging import merged
+from turnwheel.reports.importing import load_file
 from turnwheel.reports.recording import Recording, load
 from turnwheel.reports.replay import replay
 from turnwheel.reports.text import DIFF_TONES, Line

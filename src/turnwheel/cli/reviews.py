@@ -12,7 +12,8 @@ from turnwheel.core.errors import ToolError, UsageError
 from turnwheel.core.text import BYTES_PER_TOKEN, fenced, shorten
 from turnwheel.extensions.permissions.situation import Situation
 from turnwheel.workspace.diffs import unified_diff
-from turnwheel.workspace.folder import Folder, read_start
+from turnwheel.workspace.disk import read_start
+from turnwheel.workspace.folder import Folder
 from turnwheel.workspace.programs import trusted_path
 from turnwheel.workspace.sandbox.confine import Sandbox
 from turnwheel.workspace.textfile import TextFile

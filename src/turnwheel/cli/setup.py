@@ -22,13 +22,8 @@ from turnwheel.extensions.permissions.policy import saved_approvals
 from turnwheel.extensions.permissions.settings import MODES, Permissions, Rule
 from turnwheel.extensions.permissions.situation import Situation
 from turnwheel.manifest.build import arguments_of, with_model
-from turnwheel.manifest.layers import (
-    RESTRICTIONS,
-    file_layers,
-    merged,
-    notices_of,
-    overlay,
-)
+from turnwheel.manifest.layers import file_layers, notices_of
+from turnwheel.manifest.merging import RESTRICTIONS, merged, overlay
 from turnwheel.manifest.schema import Layer, Table, checked, parse_setting, read_layer
 from turnwheel.manifest.stored import recovered, without_keys
 from turnwheel.models.catalog import keep_entries_in

@@ -137,7 +137,7 @@ async def lease(
 
 
 async def rewind(session_id: str, to_turn: int | None, *, dry_run: bool, force: bool) -> int:
-    from turnwheel.agent.housekeeping import rewind_session
+    from turnwheel.agent.snapshots import rewind_session
 
     async with _control(session_id) as control:
         await _find_members(control)

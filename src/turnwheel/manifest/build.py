@@ -15,7 +15,8 @@ from turnwheel.core.extension import Extension
 from turnwheel.core.home import home
 from turnwheel.core.settings import keys_of
 from turnwheel.manifest.home import store_path
-from turnwheel.manifest.layers import WORKSPACE_FILE, file_layers, merged, notices_of
+from turnwheel.manifest.layers import WORKSPACE_FILE, file_layers, notices_of
+from turnwheel.manifest.merging import merged
 from turnwheel.manifest.schema import ARGUMENTS, Manifest, Table, read_layer
 from turnwheel.models.providers import models_with_keys, suggested_variables
 

@@ -16,7 +16,7 @@ from turnwheel.extensions.hooks.settings import Hook
 from turnwheel.extensions.mcp.settings import McpServer
 from turnwheel.extensions.packs.pack import digest_of
 from turnwheel.manifest.schema import Layer, Manifest, Table, read_layer
-from turnwheel.workspace.folder import write_atomically
+from turnwheel.workspace.disk import write_atomically
 
 
 def powers(table: Table, weaker: Table) -> Iterator[str]:

@@ -22,12 +22,12 @@ async def replay(
     What differs only because Turnwheel's own built-ins have changed is logged as a warning, and passes.
     """
     from turnwheel.extensions.permissions.policy import saved_approvals
-    from turnwheel.reports import jsonl, recording
+    from turnwheel.reports import importing, recording
     from turnwheel.reports.replay import replay as run_again
 
     __tracebackhide__ = True
     if file is not None and session_id is None:
-        (recorded, problems), approved = await jsonl.load_file(Path(file)), []
+        (recorded, problems), approved = await importing.load_file(Path(file)), []
         for problem in problems:
             warnings.warn(f"{file}: {problem}", stacklevel=2)
     elif file is None and session_id is not None:

@@ -12,8 +12,9 @@ from turnwheel.core.secrets import REDACTED
 from turnwheel.core.tool import Touched
 from turnwheel.tools import seen_files
 from turnwheel.workspace.diffs import MAX_CHARS, unified_diff
+from turnwheel.workspace.disk import MAX_FILE_BYTES, read_start, remove, write_atomically
 from turnwheel.workspace.edits import Edited
-from turnwheel.workspace.folder import MAX_FILE_BYTES, Folder, read_start, remove, write_atomically
+from turnwheel.workspace.folder import Folder
 from turnwheel.workspace.textfile import LINE_END, TextFile
 
 _NEAR_MISS = " The match was not exact in spaces, indent or typography; the file's own were kept."

@@ -15,7 +15,7 @@ from turnwheel.tools import seen_files
 from turnwheel.tools.function import tool
 from turnwheel.tools.toolset import OF_A_PATH, READS, FileToolset, judged_path
 from turnwheel.views.figures import counted
-from turnwheel.workspace.folder import MAX_FILE_BYTES, read_start
+from turnwheel.workspace.disk import MAX_FILE_BYTES, read_start
 from turnwheel.workspace.textfile import TextFile, split_lines
 
 USUAL_LINES = 2000

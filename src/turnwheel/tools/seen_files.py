@@ -5,7 +5,7 @@ import hashlib
 from turnwheel.core.context import TurnContext
 from turnwheel.core.errors import ToolError
 from turnwheel.core.topics import TURNWHEEL, Topic
-from turnwheel.workspace.folder import MAX_FILE_BYTES
+from turnwheel.workspace.disk import MAX_FILE_BYTES
 
 _SEEN = Topic("files_seen", owner=TURNWHEEL)
 _UNREAD = " unread"

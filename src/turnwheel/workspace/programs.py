@@ -6,6 +6,7 @@ import subprocess
 from pathlib import Path
 
 _SYSTEM = ("/usr/bin", "/bin")
+_SCRIPTS = {".sh", ".bash", ".py", ".js", ".mjs", ".cjs", ".ts", ".rb", ".pl", ".php", ".jar", ".awk", ".jq"}
 _writable: set[str] = set()
 
 
@@ -22,6 +23,11 @@ def trusted_path() -> str:
 
 def find_program(name: str) -> str | None:
     return shutil.which(name, path=trusted_path())
+
+
+def is_script(file: Path) -> bool:
+    """Whether a command that names this file is likely to run it."""
+    return os.path.isfile(file) and (file.suffix in _SCRIPTS or os.access(file, os.X_OK))
 
 
 def ask_git(folder: Path, *arguments: str) -> str:

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from turnwheel.core.errors import ToolError
 from turnwheel.core.text import shorten
-from turnwheel.workspace.folder import MAX_FILE_BYTES, read_start
+from turnwheel.workspace.disk import MAX_FILE_BYTES, read_start
 from turnwheel.workspace.globs import Glob
 from turnwheel.workspace.programs import find_program
 from turnwheel.workspace.textfile import TextFile, split_lines

@@ -15,7 +15,7 @@ import msgspec
 
 from turnwheel.core.errors import ToolError, TurnwheelError
 from turnwheel.core.text import new_id, stable_id
-from turnwheel.workspace.folder import DRAFT, MAX_FILE_BYTES, write_atomically
+from turnwheel.workspace.disk import DRAFT, MAX_FILE_BYTES, write_atomically
 from turnwheel.workspace.programs import find_program, trusted_path
 from turnwheel.workspace.walk import walk
 

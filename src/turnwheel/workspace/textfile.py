@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from turnwheel.core.errors import ToolError
-from turnwheel.workspace.folder import MAX_FILE_BYTES
+from turnwheel.workspace.disk import MAX_FILE_BYTES
 
 LINE_END = re.compile(r"\r\n|\n|\r")
 _STRAY_BYTE = re.compile("[\udc80-\udcff]")

@@ -15,7 +15,7 @@ from turnwheel.core import events as e
 from turnwheel.core.errors import UsageError
 from turnwheel.core.model import DEFAULT_MODEL
 from turnwheel.extensions.permissions.settings import READING_MODES
-from turnwheel.manifest.layers import merged
+from turnwheel.manifest.merging import merged
 from turnwheel.manifest.schema import Table
 from turnwheel.tools.shell import Shell
 from turnwheel.views.figures import counted

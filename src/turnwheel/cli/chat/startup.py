@@ -18,7 +18,8 @@ from turnwheel.core.files import read_settings_file
 from turnwheel.core.home import home
 from turnwheel.core.state import TurnState
 from turnwheel.manifest import trust
-from turnwheel.manifest.layers import WORKSPACE_FILE, file_layers, merged, workspace_layers
+from turnwheel.manifest.layers import WORKSPACE_FILE, file_layers, workspace_layers
+from turnwheel.manifest.merging import merged
 from turnwheel.manifest.schema import Layer
 from turnwheel.models import Connections
 from turnwheel.models.providers import models_with_keys, suggested_variables

@@ -19,7 +19,6 @@ else:
     Command = str  # in a manifest; msgspec has no type for a callable
 
 _FROM_THE_ROOT = r'\$\{?(PWD|CLAUDE_PROJECT_DIR)\}?"?/'
-_SCRIPTS = {".sh", ".bash", ".py", ".js", ".mjs", ".cjs", ".ts", ".rb", ".pl", ".php", ".jar", ".awk", ".jq"}
 
 
 class Hook(Settings, frozen=True):
@@ -57,11 +56,11 @@ class Hook(Settings, frozen=True):
 
     def scripts(self, root: Path) -> list[Path]:
         """The files that its command runs, as far as its text shows. They run outside the sandbox."""
+        from turnwheel.workspace.programs import is_script
+
         line = re.sub(_FROM_THE_ROOT, "", self.command) if isinstance(self.command, str) else ""
         files = [root / os.path.expanduser(word) for word in re.findall(r"[^\s;&|<>()'\"]+", line)]
-        return [
-            file for file in files if os.path.isfile(file) and (file.suffix in _SCRIPTS or os.access(file, os.X_OK))
-        ]
+        return list(filter(is_script, files))
 
 
 class HookTable(Settings, frozen=True):

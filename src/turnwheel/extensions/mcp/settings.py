@@ -11,8 +11,6 @@ from turnwheel.core.home import home
 from turnwheel.core.settings import Settings
 from turnwheel.models.placeholders import filled, secrets_in
 
-_SCRIPTS = {".sh", ".bash", ".py", ".js", ".mjs", ".cjs", ".ts", ".rb", ".pl", ".php", ".jar"}
-
 
 def token_folder() -> Path:
     return home() / "oauth"
@@ -105,16 +103,12 @@ class McpServer(Settings, frozen=True, kw_only=True):
 
     def scripts(self, root: Path) -> list[Path]:
         """The files in the workspace that it runs, as far as its settings show. They run outside the sandbox."""
+        from turnwheel.workspace.programs import is_script
+
         folder = root / os.path.expanduser(filled(self.cwd or "."))
         words = (filled(word) for word in (self.command or "", *self.args))
         files = (Path(os.path.normpath(folder / word)) for word in words)
-        return [
-            file
-            for file in files
-            if file.is_relative_to(root)
-            and os.path.isfile(file)
-            and (file.suffix in _SCRIPTS or os.access(file, os.X_OK))
-        ]
+        return [file for file in files if file.is_relative_to(root) and is_script(file)]
 
     def secrets(self) -> Iterator[str | None]:
         secret = [("secret", self.oauth.client_secret or "")] if self.oauth else []

@@ -1,39 +1,20 @@
-"""`[packs]`, and a pack's own `pack.toml`."""
+"""A pack as it lies on disk: its `pack.toml`, and the digest of its files."""
 
 import hashlib
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
 from turnwheel.core.errors import UsageError
 from turnwheel.core.files import read_toml
-from turnwheel.core.settings import HARMLESS_IF_EMPTY, Settings
+from turnwheel.core.settings import Settings
 from turnwheel.core.tool import Effect
 
 MAX_PACK_BYTES = 256 * 2**20
 MAX_MEMORY_MB = 4096
-LOCK_FILE = "turnwheel.lock"
-
-
-class Packs(Settings, frozen=True, kw_only=True):
-    """Folders of tools and skills that the agent has, or may add."""
-
-    use: Annotated[list[str], HARMLESS_IF_EMPTY] = []
-    """Packs that are always there."""
-    sources: Annotated[list[str], HARMLESS_IF_EMPTY] = []
-    """Folders of packs that the model may add and remove. Naming one is the grant."""
-    read: Annotated[dict[str, list[str]], HARMLESS_IF_EMPTY] = {}
-    """By pack: the folders that its WASI modules may read."""
-    write: Annotated[dict[str, list[str]], HARMLESS_IF_EMPTY] = {}
-    """By pack: those that they may also write."""
-
-    def paths(self, root: Path) -> list[Path]:
-        """All that decides what the packs do, which the agent must therefore not write."""
-        named = [*self.use, *self.sources, *([LOCK_FILE] if self.sources else [])]
-        return [(root / os.path.expanduser(text)).resolve() for text in named]
 
 
 class PackTool(Settings, frozen=True, kw_only=True):
