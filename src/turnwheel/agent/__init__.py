@@ -304,3 +304,8 @@ class Agent(Generic[Deps, Out]):
                 raise
         finally:
             await self._lifetime.release()
+
+
+def with_extension(agent: Agent, extension: Extension) -> Agent:
+    """A copy that has it after the agent's own."""
+    return agent.replace(extensions=[*agent._config.extensions, extension])

@@ -12,7 +12,7 @@ from turnwheel.core.definition import Definition
 from turnwheel.core.ending import Ending, close_calls, mail_closed_by, result_of
 from turnwheel.core.errors import SessionBusyError, UsageError
 from turnwheel.core.extension import BuiltIn
-from turnwheel.core.inbox import Decision, Input, Mail, Stop
+from turnwheel.core.inbox import Decision, Input, Mail, Stop, answer_id_for
 from turnwheel.core.log import Cursor, Log
 from turnwheel.core.questions import answer_to, expired
 from turnwheel.core.text import new_id
@@ -63,14 +63,14 @@ class Control:
         return next((result for result in results if result.outcome == outcome), results[-1] if results else None)
 
     async def answer(self, question_id: str, response: e.Answer) -> None:
-        await self.post(Decision(answer_to(await self.question(question_id), response), id=f"answer:{question_id}"))
+        await self.post(Decision(answer_to(await self.question(question_id), response), id=answer_id_for(question_id)))
 
     async def question(self, question_id: str) -> e.Question:
         """A question that can still be answered."""
         posted = {mail.id for mail in await self.log.store.inbox(self.log.id)}  # first: mail moves on to the log
         await self.log.refresh()
         turn = self.log.state.turn
-        waiting = {each.id: each for each in (turn.questions if turn else ()) if f"answer:{each.id}" not in posted}
+        waiting = {each.id: each for each in (turn.questions if turn else ()) if answer_id_for(each.id) not in posted}
         if question_id not in waiting:
             others = f"It is waiting on {', '.join(waiting)}." if waiting else "It is waiting on none."
             raise UsageError(f"Session {self.log.id!r} has no open question {question_id!r}. {others}")

@@ -41,3 +41,17 @@ class Decision(Struct, frozen=True, tag="decision"):
 
 
 Mail = Input | Stop | Decision
+
+
+def input_id_for(key: str) -> str:
+    """Mail with one id is taken once, so a key that is sent again adds nothing."""
+    return f"key:{key}"
+
+
+def key_of(input_id: str) -> str:
+    """Or the id itself, if the input was sent with no key."""
+    return input_id.removeprefix("key:")
+
+
+def answer_id_for(question_id: str) -> str:
+    return f"answer:{question_id}"

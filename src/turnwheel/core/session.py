@@ -15,7 +15,7 @@ from turnwheel.core.ending import EndTurn
 from turnwheel.core.errors import SessionBusyError, SessionNotFoundError, TurnError, UsageError
 from turnwheel.core.generics import Deps, Out
 from turnwheel.core.history import Item
-from turnwheel.core.inbox import Decision, Input
+from turnwheel.core.inbox import Decision, Input, input_id_for
 from turnwheel.core.log import Cursor
 from turnwheel.core.model import DEFAULT_MODEL
 from turnwheel.core.parts import Image, Usage
@@ -101,7 +101,7 @@ class Session(Generic[Deps, Out]):
             if earlier:
                 await self._open_with(earlier, key)
             kept, named = await self._log.keep(parts), await keep_variables(self._log, encoded)
-            input_id = new_id() if key is None else f"key:{key}"
+            input_id = new_id() if key is None else input_id_for(key)
             mail = self._log.secrets.clean(Input(kept, when, origin, input_id, variables=named))
             return self._turn(await self._runner.send(mail, self._deps, self._agent), mail)
 
@@ -115,7 +115,7 @@ class Session(Generic[Deps, Out]):
             await self._runner.post(
                 Decision(e.Seeded("accepted", len(earlier), await with_blobs_kept(self._log, earlier)))
             )
-        elif self._log.state.turn and f"key:{key}" not in self._log.state.inputs:
+        elif self._log.state.turn and (key is None or input_id_for(key) not in self._log.state.inputs):
             raise UsageError(f"`history` opens a new session, but {self.id!r} has one of its own. Leave one out.")
 
     def steer(self, prompt: Prompt) -> Future[Turn[Out]]:
@@ -240,3 +240,8 @@ class Session(Generic[Deps, Out]):
 
 def _compaction_wanted() -> Decision:
     return Decision(e.Record.under(COMPACTION, "wanted", True))
+
+
+async def carry_on(session: Session) -> None:
+    """For a server, inside `between_turns`: as `resume`, but a turn that has failed is left so."""
+    await session._runner.resume(session._deps, session._agent, redefine=False, retry=False)

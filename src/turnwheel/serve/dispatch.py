@@ -10,11 +10,11 @@ from typing import Literal, NamedTuple, Protocol
 
 from turnwheel.core.control import Control
 from turnwheel.core.errors import SessionBusyError, SessionNotFoundError, StoreError, describe
-from turnwheel.core.inbox import Input
+from turnwheel.core.inbox import Input, answer_id_for, input_id_for
 from turnwheel.core.prompts import Prompt
 from turnwheel.core.questions import expired
 from turnwheel.core.runner import Runner
-from turnwheel.core.session import Session
+from turnwheel.core.session import Session, carry_on
 from turnwheel.serve.errors import StoppingError, TooManyError
 from turnwheel.serve.recovery import take_over
 
@@ -34,7 +34,7 @@ class Submission(NamedTuple):
 
     @property
     def input_id(self) -> str:
-        return f"key:{self.key}"
+        return input_id_for(self.key)
 
 
 class Dispatcher(Protocol):
@@ -65,7 +65,7 @@ async def has_work(control: Control) -> bool:
     if log.state.activity != "waiting":
         return True
     posted = {mail.id for mail in inbox}
-    unanswered = [question for question in log.state.turn.holding_up if f"answer:{question.id}" not in posted]
+    unanswered = [question for question in log.state.turn.holding_up if answer_id_for(question.id) not in posted]
     return not unanswered or any(map(expired, unanswered))
 
 
@@ -180,7 +180,7 @@ async def _take_up(session: Session, runner: Control) -> None:
     assert isinstance(runner, Runner)
     if runner.log.state.activity == "running":
         await take_over("process_lost", runner)
-    await runner.resume(session._deps, session._agent, redefine=False, retry=False)
+    await carry_on(session)
 
 
 def _seconds_to_answer(session: Session) -> float | None:

@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Callable
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
-from turnwheel.agent import Agent
+from turnwheel.agent import Agent, with_extension
 from turnwheel.core.control import Control
 from turnwheel.core.errors import SessionNotFoundError, StoreError, UsageError
 from turnwheel.core.events import Question, Record, Result
@@ -180,7 +180,7 @@ class Service:
 
     @cached_property
     def _with_front_end(self) -> Agent:
-        return self.agent.replace(extensions=[*self.agent._config.extensions, FrontEnd()])
+        return with_extension(self.agent, FrontEnd())
 
     def _require_open(self) -> None:
         if not self.is_open:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Self
 
 from turnwheel.core import events as e
-from turnwheel.core.inbox import Decision, Input, Mail
+from turnwheel.core.inbox import Decision, Input, Mail, key_of
 from turnwheel.core.store import SessionInfo, Store
 from turnwheel.core.topics import TURNWHEEL, Topic
 
@@ -55,7 +55,7 @@ class Task:
             case e.TurnStarted():
                 self.state, self.at, self.result, self.questions = "working", entry.at, None, []
             case e.Message(role="user") if entry.input_id:
-                self.history[_message_id(entry.input_id)] = Said("user", entry.text)
+                self.history[key_of(entry.input_id)] = Said("user", entry.text)
             case e.Message(role="assistant") if entry.text.strip():
                 self.history[f"{self.id}.{entry.seq}"] = Said("assistant", entry.text)
             case e.Question(ahead=False):
@@ -135,7 +135,7 @@ class Context:
 
     def _hand_back(self, turn_id: str, input_id: str, text: str, at: float) -> None:
         task = self._task(turn_id)
-        task.history[_message_id(input_id)] = Said("user", text)
+        task.history[key_of(input_id)] = Said("user", text)
         if not task.has_ended:
             task.state, task.at = "canceled", at
 
@@ -146,11 +146,7 @@ class Context:
             self._note(mail.entry)
         elif isinstance(mail, Decision) and current:
             current.apply(mail.entry)
-        elif isinstance(mail, Input) and not self.task_of(_message_id(mail.id)):
+        elif isinstance(mail, Input) and not self.task_of(key_of(mail.id)):
             task = current if current and mail.when == "steer" else self._task(mail.turn_id)
-            task.history[_message_id(mail.id)] = Said("user", mail.text)
+            task.history[key_of(mail.id)] = Said("user", mail.text)
             self.queued[mail.turn_id] = mail
-
-
-def _message_id(input_id: str) -> str:
-    return input_id.removeprefix("key:")

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 from turnwheel.core import events as e
 from turnwheel.core.control import Control
 from turnwheel.core.errors import TurnwheelError, UsageError
-from turnwheel.core.inbox import Decision
+from turnwheel.core.inbox import Decision, answer_id_for, input_id_for
 from turnwheel.core.prompts import parts_of
 from turnwheel.core.questions import answer_to
 from turnwheel.core.text import shorten
@@ -43,7 +43,7 @@ async def _standing(control: Control) -> _Standing:
     posted = {mail.id for mail in await log.store.inbox(log.id)}  # first, since mail moves from there to the log
     await log.refresh()
     questions = log.state.turn.questions if log.state.turn and log.state.activity != "idle" else []
-    unanswered = [each for each in questions if f"answer:{each.id}" not in posted]
+    unanswered = [each for each in questions if answer_id_for(each.id) not in posted]
     return _Standing(unanswered, posted | log.state.inputs.keys(), log.state.records.get(CLIENT, {}))
 
 
@@ -100,7 +100,7 @@ class _Run:
         """The user's messages since the last reply, and since the last that the session has."""
 
         def is_new(message: ThreadMessage) -> bool:
-            return message.role != "assistant" and not {message.id, f"key:{message.id}"} & standing.inputs
+            return message.role != "assistant" and not {message.id, input_id_for(message.id)} & standing.inputs
 
         return [each for each in takewhile(is_new, reversed(self._posted.messages)) if each.role == "user"][::-1]
 

@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from turnwheel.core import events as e
+from turnwheel.core.inbox import key_of
 from turnwheel.core.parts import Thinking
 from turnwheel.serve.agui.bodies import ThreadMessage
 
@@ -59,7 +60,7 @@ class Thread:
             case e.Concluded():
                 yield from self._reply(e.Message("assistant", [], turn_id=event.turn_id, seq=event.seq), event.text)
             case e.Message() if event.input_id:
-                self._keep(event.input_id.removeprefix("key:"), "user", content=event.text)
+                self._keep(key_of(event.input_id), "user", content=event.text)
             case e.ToolFinished():
                 yield from self._result_of(event)
             case e.Result():
