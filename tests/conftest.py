@@ -1,7 +1,10 @@
+import gc
 import os
 import signal
 import socket
+import sys
 
+import forks
 import pytest
 from browsers import audit, node_modules  # noqa: F401 - fixtures
 from helpers import Cli, collect, of_type
@@ -23,14 +26,34 @@ NO_METADATA_SERVERS = {
 }
 
 
-def pytest_configure():
-    """A script's background job ignores SIGINT, and so would every command that the tests interrupt."""
+def pytest_configure(config):
+    forks.wanted = not config.getoption("--all")
+    # A script's background job ignores SIGINT, and so would every command that the tests interrupt.
     if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="also run the tests that need a download or a server")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_xdist_auto_num_workers(config):
+    """A spare worker uses the time that the others wait. Real models, browsers and servers need it themselves."""
+    return (yield) + (not config.getoption("--all"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Rewritten assertions are kept for the next run, and no garbage collection walks what was imported."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "dont_write_bytecode", False)
+        gc.disable()
+        try:
+            return (yield)
+        finally:
+            gc.freeze()
+            gc.enable()
 
 
 def pytest_collection_modifyitems(config, items):

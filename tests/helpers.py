@@ -10,6 +10,7 @@ import threading
 import time
 from pathlib import Path
 
+import forks
 import psutil
 import pytest
 
@@ -78,10 +79,14 @@ def require_program(name):
     return path
 
 
+def _afresh(command, cwd):
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    return subprocess.Popen(command, cwd=cwd, bufsize=0, start_new_session=True, **pipes)
+
+
 class Process:
-    def __init__(self, command, cwd):
-        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-        self.child = subprocess.Popen(command, cwd=cwd, bufsize=0, start_new_session=True, **pipes)
+    def __init__(self, command, cwd, start=_afresh):
+        self.child = start(command, cwd)
         self._output = (bytearray(), bytearray())
         pairs = zip((self.child.stdout, self.child.stderr), self._output, strict=True)
         self._readers = [threading.Thread(target=self._drain, args=pair, daemon=True) for pair in pairs]
@@ -147,7 +152,8 @@ class Cli:
             process.child.stdin.close()
 
     def spawn(self, *arguments):
-        self._processes.append(Process([sys.executable, "-m", "turnwheel", *map(str, arguments)], self.cwd))
+        program, start = ([], forks.Fork) if forks.can_fork() else ([sys.executable, "-m", "turnwheel"], _afresh)
+        self._processes.append(Process([*program, *map(str, arguments)], self.cwd, start))
         return self._processes[-1]
 
     def __call__(self, *arguments, status=0):

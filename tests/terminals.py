@@ -10,6 +10,7 @@ import sys
 import termios
 import threading
 
+import forks
 import pyte
 from helpers import wait_for
 
@@ -47,13 +48,18 @@ class Terminal:
         self.resize(columns, rows)
         self._modes = termios.tcgetattr(self._slave)
         # Like xterm, the emulator cuts long rows when it is narrowed.
-        own = {"TERM": "xterm-256color", "XTERM_VERSION": "pyte", "NO_COLOR": "", "PYTHONUTF8": "1", "SHELL": "/bin/sh"}
-        own["PYTHONUNBUFFERED"] = ""  # as users have it
-        opening = f'exec "$@" <>{os.ttyname(self._slave)} >&0 2>&0'  # which makes it the controlling terminal
-        command = ["/bin/sh", "-c", opening, "sh", sys.executable, "-m", "turnwheel", *map(str, arguments)]
-        self.child = subprocess.Popen(command, cwd=cwd, env=os.environ | own | environment, start_new_session=True)
+        own = {"TERM": "xterm-256color", "XTERM_VERSION": "pyte", "NO_COLOR": "", "SHELL": "/bin/sh"}
+        self.child = self._start([*map(str, arguments)], cwd, own | environment)
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
+
+    def _start(self, arguments, cwd, added):
+        if forks.can_fork(**added):
+            return forks.Fork(arguments, cwd, self._slave, **added)
+        environment = os.environ | {"PYTHONUTF8": "1", "PYTHONUNBUFFERED": ""} | added  # buffered, as users have it
+        opening = f'exec "$@" <>{os.ttyname(self._slave)} >&0 2>&0'  # which makes it the controlling terminal
+        command = ["/bin/sh", "-c", opening, "sh", sys.executable, "-m", "turnwheel", *arguments]
+        return subprocess.Popen(command, cwd=cwd, env=environment, start_new_session=True)
 
     def _read(self):
         """Like a terminal with synchronized output, it shows no part of a frame."""
