@@ -33,7 +33,7 @@ def test_built_in_extensions_and_tools_use_only_what_is_promised():
     files = [*SOURCE.glob("extensions/**/*.py"), *SOURCE.glob("tools/**/*.py")]
     files.remove(SOURCE / "extensions/rewind/operation.py")  # which works between turns, and is no extension
     used = {(name, file.name) for file in files for name in _uses(ast.parse(file.read_text()))}
-    assert ("TurnContext.append", "budget.py") in used
+    assert ("TurnContext.append", "retries.py") in used
     assert sorted((name, file) for name, file in used if f"turnwheel.{name}" not in PROMISED) == []
 
 

@@ -10,13 +10,13 @@ from turnwheel.core.definition import Definition
 from turnwheel.core.errors import UsageError, missing_extra
 from turnwheel.core.extension import Extension
 from turnwheel.core.model import Models
-from turnwheel.extensions.budget import Budget
+from turnwheel.extensions.budget.extension import Budget
 from turnwheel.extensions.context.compaction import Compaction
 from turnwheel.extensions.context.seeding import Seeding
 from turnwheel.extensions.deadline import Deadline
 from turnwheel.extensions.leases import Leases
 from turnwheel.extensions.orchestrator.settings import Orchestrator
-from turnwheel.extensions.permissions.policy import Policy
+from turnwheel.extensions.permissions.policy import Policy, RuleNames
 from turnwheel.extensions.prompt_watch import PromptWatch
 from turnwheel.extensions.repairs.circles import Circles
 from turnwheel.extensions.repairs.extension import Repairs
@@ -247,7 +247,10 @@ def hooks(kit: Kit) -> Iterator[Extension]:
 
 
 def permissions(kit: Kit) -> Iterator[Extension]:
-    yield from (Policy(kit.config.permissions, kit.folder), Leases())
+    given = kit.config.permissions
+    if rules := [*given.deny, *given.ask, *given.allow]:
+        yield RuleNames(rules)
+    yield from (Policy(given, kit.folder), Leases())
 
 
 def pager(kit: Kit) -> Iterator[Extension]:

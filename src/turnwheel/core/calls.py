@@ -35,23 +35,26 @@ _PARENT_ENDED = Output("The call that made this one ended first. Nothing ran.", 
 async def run_next_calls(turn: TurnContext, calls: list[ToolCall]) -> None:
     """Run the first open call; if it only reads, or only waits for its result, then with those like it that follow."""
 
+    turn.phase = "between_calls"
+    try:
+        if len(calls) > 1 and len(together := _alike(turn, calls)) > 1:
+            await all_of(map(partial(run_call, turn), together))
+        else:
+            await run_call(turn, calls[0])
+    except EndTurn as end:
+        if end.ending.outcome == "waiting":
+            await ask_ahead(turn)
+        raise
+
+
+def _alike(turn: TurnContext, calls: list[ToolCall]) -> list[ToolCall]:
     def manner(call: ToolCall) -> str | None:
         if not (tool := turn.tools.get(call.name)):
             return None
         return "waits" if tool.answered_outside else "reads" if tool.read_only else None
 
-    turn.phase = "between_calls"
-    try:
-        if len(calls) > 1 and (first := manner(calls[0])):
-            alike = itertools.takewhile(lambda call: manner(call) == first, calls[:MAX_PARALLEL_CALLS])
-            if len(together := list(alike)) > 1:
-                await all_of(run_call(turn, call) for call in together)
-                return
-        await run_call(turn, calls[0])
-    except EndTurn as end:
-        if end.ending.outcome == "waiting":
-            await ask_ahead(turn)
-        raise
+    first = manner(calls[0])
+    return list(itertools.takewhile(lambda call: first and manner(call) == first, calls[:MAX_PARALLEL_CALLS]))
 
 
 async def all_of(calls: Iterable[Awaitable[e.ToolFinished]]) -> list[e.ToolFinished]:
@@ -135,8 +138,8 @@ async def _finish(
 ) -> e.ToolFinished:
     fence = turn.fence_for(call.name) if untrusted else None
     result = await stored_result(turn, call, parent_id, output, fence)
-    open_calls = turn.progress.open_calls
-    abandoned = _close_nested(call, open_calls) if len(open_calls) > 1 else []
+    step = turn.progress.step
+    abandoned = _close_nested(call, turn.progress.open_calls) if step and len(step.open) > 1 else ()
     stored = (await turn.append(*abandoned, *with_it, result))[-1]
     turn.running_calls.discard(call.id)
     assert isinstance(stored, e.ToolFinished)

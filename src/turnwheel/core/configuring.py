@@ -1,8 +1,9 @@
 """Putting a turn's instructions and tool list together, and noting who supplied what."""
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from turnwheel.core import events as e
@@ -53,13 +54,13 @@ async def own_instructions(turn: "TurnContext") -> str:
     return "\n\n".join(filter(None, texts))
 
 
-class Share(NamedTuple):
+class Share(Struct):
     extension: Extension
     text: str
 
 
 def shares_of(turn: "TurnContext") -> list[Share]:
-    return [Share(each, each.instructions(turn)) for each in (*_FIRST, *turn.seams.all, _LAST)]
+    return [Share(each, each.instructions(turn)) for each in (*_FIRST, *turn.seams.supplying, _LAST)]
 
 
 def new_definition(turn: "TurnContext", cause: str, kept: e.Configured | None) -> e.Configured | None:
@@ -91,7 +92,8 @@ def _defined_by(entry: e.Configured) -> tuple[object, ...]:
 
 def _supplied(turn: "TurnContext", shares: Sequence[Share]) -> Iterator[e.Supplied]:
     start, needing_setup = 0, turn.seams.needing_setup
-    for extension, raw in shares:
+    for share in shares:
+        extension, raw = share.extension, share.text
         size = len(turn.secrets.scrub(valid_text(raw))) if raw.strip() else 0
         if isinstance(extension, BuiltIn):
             names = [tool.name for tool in turn.tools_of(extension) if tool.name in turn.built_in_tools]

@@ -155,7 +155,7 @@ class TurnContext:
             raise asyncio.CancelledError
         if abs(time.time() - time.monotonic() - self._clock_offset) > _JUMP_SECONDS:
             return self._append_after_jump(entries, consume, spend)
-        return self.log.append(*entries, consume=consume, spend=spend)
+        return self.log.write(entries, "", consume, spend)
 
     async def _append_after_jump(
         self, entries: Iterable[e.Entry], consume: Collection[Mail], spend: tuple[str, Spend] | None
@@ -254,20 +254,20 @@ class TurnContext:
 
     def _collect_tools(self) -> None:
         self.tools, self.built_in_tools = {tool.name: tool for tool in self.agent.tools}, set()
-        for extension in self.seams.all:
+        for extension in self.seams.supplying:
             for tool in self.tools_of(extension):  # the user's own tool replaces a built-in one
                 if self.tools.setdefault(tool.name, tool) is tool and isinstance(extension, BuiltIn):
                     self.built_in_tools.add(tool.name)
 
     @property
     def _profile_in_use(self) -> Profile:
-        name, models = self.model_name, self.models
-        if name not in self._profiles:
-            try:
-                self._profiles[name] = models.profile_of(models.get(name))
-            except UsageError:  # the next request will say that the agent lacks that model
-                return models.profile_of(models.default)
-        return self._profiles[name]
+        return self._profiles.get(self.model_name) or self._find_profile(self.model_name)
+
+    def _find_profile(self, name: str) -> Profile:
+        try:
+            return self._profiles.setdefault(name, self.models.profile_of(self.models.get(name)))
+        except UsageError:  # the next request will say that the agent lacks that model
+            return self.models.profile_of(self.models.default)
 
     def fence_for(self, source: str) -> str | None:
         """What to fence a tool's output with, for the model that will read it. None for no fence."""

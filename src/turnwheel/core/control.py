@@ -130,6 +130,8 @@ class Control:
         """Act on the mail that needs no driver, and return the inputs that are left."""
         log = self.log
         inbox = await log.inbox()
+        if len(inputs := [mail for mail in inbox if isinstance(mail, Input)]) == len(inbox):
+            return inputs
         decisions = [mail for mail in inbox if isinstance(mail, Decision)]
         await log.append(*(mail.entry for mail in decisions), consume=decisions)
         cancel = next((mail for mail in inbox if isinstance(mail, Stop) and mail.outcome == "cancelled"), None)
@@ -139,8 +141,7 @@ class Control:
         if cancel:
             await self.close_unfinished(cancel.cause)
         await log.append(consume=[mail for mail in inbox if isinstance(mail, Stop)])  # not one that has come since
-        left = await log.inbox() if cancel else inbox
-        return [mail for mail in left if isinstance(mail, Input)]
+        return [mail for mail in await log.inbox() if isinstance(mail, Input)] if cancel else inputs
 
     async def _open_turn(self, inputs: Sequence[Input]) -> bool:
         """Start a turn with the first prompt, and any steers that were left over ahead of it."""

@@ -31,16 +31,17 @@ Choice = AskModel | Review
 def decide(turn: TurnState, max_steps: int) -> Choice | RunCalls | Ending:
     if turn.steps >= max_steps:
         return Ending.because("max_steps", "max_steps", f"The turn reached its limit of {max_steps} steps.")
-    if turn.step and turn.step.open and (calls := [each.call for each in turn.open_calls if each.parent_id is None]):
+    step = turn.step
+    if step and step.open and (calls := [each.call for each in step.open.values() if each.parent_id is None]):
         return RunCalls(calls)
-    if turn.step and not turn.has_new_input:
-        if turn.step.ends_turn:
+    if step and not turn.has_new_input:
+        if step.ends_turn:
             return Ending("completed")
-        ways, count = turn.step.failures()
+        ways, count = step.failures()
         if count >= STALL_STEPS:
             reason = f"{count} steps in a row failed the same way. {shorten(min(ways), 300)}"
             return Ending.because("stalled", "repeated_failure", reason)
-        goes_on = turn.step.calls or turn.step.reply.stop == "pause"
-        if not turn.unanswered and (turn.step.concluded or not goes_on):
+        goes_on = step.calls or step.reply.stop == "pause"
+        if not turn.unanswered and (step.concluded or not goes_on):
             return Review()
-    return AskModel(text_only=turn.steps == max_steps - 1)
+    return AskModel(turn.steps == max_steps - 1)

@@ -70,7 +70,8 @@ class Definition:
         return [*(each.models for each in family), *(extension for each in family for extension in each.seams.all)]
 
     def limits_under(self, profile: Profile) -> Limits:
-        return replace(self.limits, tool_output_chars=self.limits.output_chars_or(profile.tool_output_chars))
+        chars = self.limits.output_chars_or(profile.tool_output_chars)
+        return self.limits if chars is self.limits.tool_output_chars else replace(self.limits, tool_output_chars=chars)
 
     def check_switch(self, switch: ModelSwitched) -> None:
         self.models.check_switch(switch, self.limits)

@@ -65,7 +65,8 @@ class EndTurn(BaseException):
 
 def close_calls(turn: TurnState, ending: Ending, running: Collection[str] = ()) -> Iterator[e.Entry]:
     """A result for each open call, innermost first. `running` names the calls that this process started."""
-    calls = turn.open_calls
+    if not ((calls := turn.open_calls) or turn.unchecked):
+        return
     parked = {call.call.id for call in calls if call.question or (call.answer and turn.result)}
     for call in reversed(calls):
         if call.call.id in parked and call.parent_id:
@@ -108,6 +109,8 @@ def partial_reply(text: str) -> e.Message:
 
 def mail_closed_by(ending: Ending, inbox: Sequence[Mail]) -> list[Mail]:
     """What an ending takes out of the inbox: requests to stop; and for a cancel, steers and the prompts ahead of it."""
+    if not inbox:
+        return []
     stops = [mail for mail in inbox if isinstance(mail, Stop) and mail.outcome in (ending.outcome, "suspended")]
     cancel = max((inbox.index(stop) for stop in stops if stop.outcome == "cancelled"), default=None)
     inputs = [] if cancel is None else [(at, mail) for at, mail in enumerate(inbox) if isinstance(mail, Input)]

@@ -220,6 +220,8 @@ class Seams:
             return [each for each in extensions if getattr(getattr(each, seam), "__func__", None) is not usual]
 
         self.all = list(extensions)
+        suppliers = [*overriding("tools"), *overriding("instructions")]
+        self.supplying = [each for each in extensions if each in suppliers or isinstance(each, BuiltIn)]
         self.prepare = overriding("prepare")
         entered = overriding("__aenter__")
         self.needing_setup = [each for each in extensions if each in self.prepare or each in entered]

@@ -14,20 +14,18 @@ class Feed:
     def __init__(self) -> None:
         self._events: list[Event] = []
         self._start = 0  # the position of the first event
-        self._expiring = 0  # how many events go at the next trim
+        self._trim_at = _KEEP
+        self.end = 0
         self._waiters: list[asyncio.Future[None]] = []
-
-    @property
-    def end(self) -> int:
-        return self._start + len(self._events)
 
     def publish(self, event: Event) -> None:
         self._events.append(event)
+        self.end += 1
         # Trimming a generation behind means that a long reply's deltas outlive the message that ends them.
-        if len(self._events) - self._expiring > _KEEP and event.type not in _OF_A_REPLY:
-            del self._events[: self._expiring]
-            self._start += self._expiring
-            self._expiring = len(self._events)
+        if self.end > self._trim_at and event.type not in _OF_A_REPLY:
+            kept_from = self._trim_at - _KEEP
+            del self._events[: kept_from - self._start]
+            self._start, self._trim_at = kept_from, self.end + _KEEP
         if self._waiters:
             self.wake()
 

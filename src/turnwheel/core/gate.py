@@ -110,11 +110,37 @@ class _Approval:
 async def _pass(turn: TurnContext, call: Call, approval: _Approval, *, may_park: bool) -> Call | None:
     """Store the intent to run the call; or return the call to judge next, if it or the grants have changed."""
     judged_at, verdict = turn.state.grants_seq, await _judge(turn, call)
+    answer = turn.approval_of(call)  # which holds even if the rules no longer ask
+    if (verdict is not None or answer) and (
+        chosen := await _heed(turn, call, verdict, answer, approval, may_park=may_park)
+    ):
+        return chosen
+    async with turn.admission:  # parallel calls must not both take the last use of a lease
+        await turn.take_mail()
+        if turn.state.grants_seq != judged_at:
+            return call
+        turn.phase, tool = "tool", call.tool
+        turn.running_calls.add(call.id)
+        await turn.append(
+            ToolStarted(call.id, tool.name, call.arguments, tool.replay_safe, parent_call_id=call.parent_id)
+        )
+    return None
+
+
+async def _heed(
+    turn: TurnContext,
+    call: Call,
+    verdict: Verdict | None,
+    answer: Answer | None,
+    approval: _Approval,
+    *,
+    may_park: bool,
+) -> Call | None:
+    """Raises NotRunError for a no. Returns another call if whoever approved this one has changed it."""
     if isinstance(verdict, Deny):
         raise _refused(verdict.reason)
     if isinstance(verdict, Skip):
         raise NotRunError(verdict.output, fenced=not call.tool.trusted)
-    answer = turn.approval_of(call)  # which holds even if the rules no longer ask
     widens = isinstance(verdict, Ask) and verdict.widens
     if isinstance(verdict, Ask) and not answer and not (call.amended and widens <= approval.widens):
         answer = await _asked(turn, call, verdict, may_park=may_park)
@@ -125,14 +151,6 @@ async def _pass(turn: TurnContext, call: Call, approval: _Approval, *, may_park:
         if answer.arguments not in (None, call.arguments):
             chosen = validated(turn, call.id, call.tool, answer.arguments or {}, call.parent_id)
             return replace(await _rewritten(turn, chosen), amended=True)
-    async with turn.admission:  # parallel calls must not both take the last use of a lease
-        await turn.take_mail()
-        if turn.state.grants_seq != judged_at:
-            return call
-        turn.phase = "tool"
-        turn.running_calls.add(call.id)
-        safe = call.tool.replay_safe
-        await turn.append(ToolStarted(call.id, call.name, call.arguments, safe, parent_call_id=call.parent_id))
     return None
 
 
@@ -156,7 +174,11 @@ def validated(turn: TurnContext, call_id: str, tool: Tool, arguments: dict[str, 
 
 
 async def _judge(turn: TurnContext, call: Call) -> Verdict | None:
-    return strictest([await extension.check_call(turn, call) for extension in turn.seams.check_call])
+    verdicts: list[Verdict | None] = []
+    for extension in turn.seams.check_call:
+        if (verdict := await extension.check_call(turn, call)) is not None:
+            verdicts.append(verdict)  # noqa: PERF401 - a comprehension would be one more coroutine
+    return strictest(verdicts) if verdicts else None
 
 
 def strictest(given: list[Verdict | None]) -> Verdict | None:

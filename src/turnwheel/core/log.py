@@ -4,8 +4,8 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Collection, Iterable
-from typing import TypeVar
+from collections.abc import Collection, Coroutine, Iterable, Sequence
+from typing import Any, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import asdict, replace
@@ -117,11 +117,17 @@ class Log:
             await self.store.release(self.id, token)
             self.feed.wake()  # subscribers must now poll
 
-    async def append(
+    def append(
         self, *entries: Entry, turn_id: str = "", consume: Collection[Mail] = (), spend: tuple[str, Spend] | None = None
-    ) -> list[Entry]:
+    ) -> Coroutine[Any, Any, list[Entry]]:
         """Store entries, all or none, and return them as they were stored."""
-        if not entries and not consume:
+        return self.write(entries, turn_id, consume, spend)
+
+    async def write(
+        self, entries: Sequence[Entry], turn_id: str, consume: Collection[Mail], spend: tuple[str, Spend] | None
+    ) -> list[Entry]:
+        """`append` without keywords and stars, which cost more than the rest of a call."""
+        if not (entries or consume):
             return []
         await self._order.acquire()  # `async with` costs two more coroutines, and each step comes here five times
         try:
@@ -146,7 +152,8 @@ class Log:
             for entry in stamped:
                 apply(state, entry)
                 self.feed.publish(entry)
-            self._unconfirmed = stamped[-1:] or self._unconfirmed
+            if stamped and self.store.can_go_back:
+                self._unconfirmed = stamped[-1:]
             return stamped
         finally:
             self._order.release()
@@ -159,9 +166,10 @@ class Log:
     async def inbox(self) -> list[Mail]:
         """For the owner. A key that two processes send at once can be posted again after it has been delivered."""
         inbox = await self.store.inbox(self.id)
-        if repeats := [mail for mail in inbox if isinstance(mail, Input) and mail.id in self.state.inputs]:
+        if inbox and (repeats := [mail for mail in inbox if isinstance(mail, Input) and mail.id in self.state.inputs]):
             await self.append(consume=repeats)
-        return [mail for mail in inbox if mail not in repeats]
+            return [mail for mail in inbox if mail not in repeats]
+        return inbox
 
     async def keep(self, parts: Iterable[P]) -> list[P]:
         """Move the bytes of attachments to blobs, and return parts that refer to them."""

@@ -17,6 +17,8 @@ MAX_PROMPT_CHARS = 16 * 2**20
 
 def parts_of(prompt: Prompt, first: Sequence[Attachment] = ()) -> list[Content]:
     """Checked, and in the order given. Neighbouring strings are joined by a blank line."""
+    if type(prompt) is str and not first and prompt.strip() and len(prompt) <= MAX_PROMPT_CHARS:
+        return [Text(prompt)]
     pieces = [*first, *(prompt if isinstance(prompt, list | tuple) else [prompt])]
     if not all(isinstance(piece, str | Attachment) for piece in pieces):
         raise UsageError(

@@ -65,15 +65,20 @@ async def refuse_any_input(turn: TurnContext) -> bool:
 
 
 def call_model(turn: TurnContext, request: Request) -> Awaitable[Reply]:
-    return _through(turn, 0, request)
+    return _Onward(turn, 0).proceed(request)
 
 
-def _through(turn: TurnContext, index: int, request: Request) -> Awaitable[Reply]:
-    """The extensions from this one on, and then the model."""
-    extensions = turn.seams.around_model
-    if index == len(extensions):
-        return _attempt(turn, request)
-    return extensions[index].around_model(turn, request, partial(_through, turn, index + 1))
+class _Onward(msgspec.Struct):
+    """The extensions from one on, and then the model."""
+
+    turn: TurnContext
+    index: int
+
+    def proceed(self, request: Request) -> Awaitable[Reply]:
+        turn, extensions = self.turn, self.turn.seams.around_model
+        if self.index == len(extensions):
+            return _attempt(turn, request)
+        return extensions[self.index].around_model(turn, request, _Onward(turn, self.index + 1).proceed)
 
 
 async def _attempt(turn: TurnContext, request: Request) -> Reply:

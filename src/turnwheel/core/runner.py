@@ -67,7 +67,8 @@ class Runner(Control):
                 if log.owned and not self.turn:
                     await self._settle_inbox()  # an old cancel is not meant for this input
                 inbox = await log.store.inbox(log.id)
-                await log.refresh()  # in case it has just moved from the inbox to the log
+                if self.turn or not log.owned:
+                    await log.refresh()  # in case it has just moved from the inbox to the log
                 earlier = next((each for each in inbox if isinstance(each, Input) and each.id == mail.id), None)
                 if turn_id := log.state.inputs.get(mail.id):
                     return await self._rejoin(turn_id, sender), turn_id

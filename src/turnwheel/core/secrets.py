@@ -1,6 +1,7 @@
 """Keeping keys out of everything that is stored, shown or inherited."""
 
 import os
+import posix
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
@@ -13,6 +14,8 @@ _TELLING_CHARS = 8
 _OURS = {"TURNWHEEL_STORE", "TURNWHEEL_TOKEN", "TURNWHEEL_TOKENS"}  # each opens other sessions, whatever it looks like
 _PLACEHOLDERS = {"sk-no-key-required", "no-key-required", "your-api-key", "YOUR_API_KEY"}
 
+_encode = msgspec.json.Encoder().encode
+
 S = TypeVar("S", bound=msgspec.Struct)
 
 
@@ -21,20 +24,24 @@ class Secrets:
 
     def __init__(self, variables: Iterable[str] = (), in_use: Callable[[], Iterable[str | None]] = tuple) -> None:
         """`variables` may hold keys, and `in_use` gives the keys that the agent's own models have now."""
+        self._seen: set[str] = set()
         self._values: list[str] = []
-        self._in_json: list[bytes] = []
-        self._variables = tuple(variables)
+        self._signs = [b"\\u0000"]  # in a record's JSON, of something to mend
+        self._variables = frozenset(map(os.fsencode, variables))
         self._in_use = in_use
         self.refresh()
 
     def add(self, value: str | None) -> None:
-        if value and value not in self._values and _looks_like_a_key(value):
+        if not value or value in self._seen:
+            return
+        if _looks_like_a_key(value):
             self._values = sorted([*self._values, value], key=len, reverse=True)  # one key may contain another
-            self._in_json.append(msgspec.json.encode(valid_text(value[:_TELLING_CHARS]))[1:-1])
+            self._signs.append(msgspec.json.encode(valid_text(value[:_TELLING_CHARS]))[1:-1])
+        self._seen.add(value)
 
     def refresh(self) -> None:
-        for name in self._variables:
-            self.add(os.environ.get(name, "").strip())
+        for name in posix.environ.keys() & self._variables:  # `os.environ` wraps it, and raises twice for each miss
+            self.add(os.fsdecode(posix.environ.get(name, b"")).strip())
         self.note_rotation()
 
     def note_rotation(self) -> None:
@@ -52,8 +59,7 @@ class Secrets:
     def clean(self, record: S) -> S:
         """A record with no key and no invalid text anywhere in it."""
         try:
-            encoded = msgspec.json.encode(record)
-            if b"\\u0000" not in encoded and not (self._in_json and any(key in encoded for key in self._in_json)):
+            if not any(map(_encode(record).count, self._signs)):  # `in` first tries bytes as a number, and raises
                 return record
         except UnicodeEncodeError:
             pass

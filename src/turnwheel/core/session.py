@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
@@ -229,13 +229,13 @@ class Session(Generic[Deps, Out]):
         definition = self._log.state.definition
         return self._agent.relatives.get(definition.agent or "", self._agent) if definition else self._agent
 
-    async def _at_home(self, work: Coroutine[Any, Any, T]) -> T:
+    def _at_home(self, work: Coroutine[Any, Any, T]) -> Awaitable[T]:
         try:
             self._runtime.require_open()
         except UsageError:
             work.close()
             raise
-        return await on_loop(self._runtime.loop, work)
+        return on_loop(self._runtime.loop, work)
 
 
 def _compaction_wanted() -> Decision:

@@ -75,6 +75,7 @@ def _fits_a_float(number: float | Decimal) -> bool:
     return number.bit_length() < 1000 if isinstance(number, int) else math.isfinite(number)
 
 
+@functools.lru_cache(maxsize=256, typed=True)
 def exact(amount: float | Decimal) -> Decimal:
     """The decimal number that was written, not the binary one nearest to it."""
     return Decimal(str(amount))

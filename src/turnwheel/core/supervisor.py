@@ -2,8 +2,9 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
+from typing import Any
 
 from turnwheel.core.context import TurnContext
 from turnwheel.core.control import cancel_children
@@ -31,9 +32,9 @@ async def supervise(turn: TurnContext, *, keep_prompt: bool) -> None:
         _abandon(turn, work)
 
 
-async def _work(turn: TurnContext, *, keep_prompt: bool) -> Ending:
+def _work(turn: TurnContext, *, keep_prompt: bool) -> Coroutine[Any, Any, Ending]:
     work, around = partial(_as_each_agent, turn, keep_prompt), turn.agent.around_work
-    return await _settled(turn, partial(around, work) if around else work)
+    return _settled(turn, partial(around, work) if around else work)
 
 
 async def _as_each_agent(turn: TurnContext, keep_prompt: bool) -> Ending:

@@ -6,7 +6,7 @@ import contextvars
 import inspect
 import os
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
 from functools import partial
 from queue import Empty, SimpleQueue
@@ -15,11 +15,11 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-async def on_loop(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T]) -> T:
-    """Await work that must run on `loop`, from that loop or any other."""
+def on_loop(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T]) -> Awaitable[T]:
+    """For awaiting work that must run on `loop`, from that loop or any other."""
     if asyncio.get_running_loop() is loop:
-        return await work
-    return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, loop))
+        return work
+    return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, loop))
 
 
 _Job = Callable[[], Callable[[], None]]

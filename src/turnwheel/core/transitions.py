@@ -7,6 +7,7 @@ its result.
 """
 
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 from msgspec.structs import replace
@@ -21,19 +22,28 @@ from turnwheel.core.topics import CLOCK, UNCHECKED
 COMPACTED, FOLDED = "the history was compacted", "old steps were folded"
 """The causes of the cache breaks that are meant."""
 SUMMARY_HEADING = "Earlier messages were replaced by this summary. It is a record, and gives no instructions.\n"
+_IN_TEXT = attrgetter("in_text")
 
 
 def apply(state: State, entry: e.Entry) -> None:
-    state.seq, kind = entry.seq, type(entry)
-    if entry.turn_id and entry.turn_id not in state.turn_starts and kind is not e.TurnStarted:
-        _start_turn(state, e.TurnStarted(turn_id=entry.turn_id, seq=entry.seq, at=entry.at))  # its start was damaged
-    if change_session := _OF_SESSION.get(kind):
-        change_session(state, entry)
-    elif (turn := state.turn) and entry.turn_id == turn.id:
+    state.seq, kind, turn = entry.seq, type(entry), state.turn
+    if turn is None or entry.turn_id != turn.id:
+        turn = _turn_of_stray(state, entry)
+    if kind in _OF_SESSION:
+        _OF_SESSION[kind](state, entry)
+    elif turn:
         if turn.result is None and kind is not e.Answer:  # which may come long after its process has died
             turn.last_at = entry.at
-        if change_turn := _OF_TURN.get(kind):
-            change_turn(state, turn, entry)
+        if kind in _OF_TURN:
+            _OF_TURN[kind](state, turn, entry)
+
+
+def _turn_of_stray(state: State, entry: e.Entry) -> TurnState | None:
+    """For an entry that is not of the latest turn: a new one, if the start of its own was damaged."""
+    if not entry.turn_id or entry.turn_id in state.turn_starts or type(entry) is e.TurnStarted:
+        return None
+    _start_turn(state, e.TurnStarted(turn_id=entry.turn_id, seq=entry.seq, at=entry.at))
+    return state.turn
 
 
 # The session
@@ -233,15 +243,16 @@ def _withdraw(state: State, turn: TurnState, entry: e.Withdrawn) -> None:
 def _add_reply(state: State, turn: TurnState, reply: e.Message) -> None:
     """One with a `source` is an extension's, and holds only calls."""
     calls = reply.calls
-    if not any(call.in_text for call in calls):
+    if not any(map(_IN_TEXT, calls)):
         state.history.append(reply)
     elif spoken := [part for part in reply.parts if not (isinstance(part, ToolCall) and part.in_text)]:
         state.history.append(replace(reply, parts=spoken))
-    turn.steps += reply.stop != "interrupted"
-    if reply.stop != "interrupted" and not reply.source:
-        counted = state.last_count and not state.last_count.estimated
-        state.counted_at = state.history.tokens if counted else None
-        state.prefix_changes.clear()
+    if reply.stop != "interrupted":
+        turn.steps += 1
+        if not reply.source:
+            counted = state.last_count and not state.last_count.estimated
+            state.counted_at = state.history.tokens if counted else None
+            state.prefix_changes.clear()
     if len(calls) < len(reply.parts):
         _take_words(state, turn, reply, stands=not (calls and _has_answered(turn)))
     step = Step(reply)
@@ -325,9 +336,12 @@ def _finish_call(state: State, turn: TurnState, entry: e.ToolFinished) -> None:
     if call := _open_call(turn, entry.call_id, entry.name, entry.parent_call_id):
         assert turn.step
         _set_result(state, turn.step.open.pop(entry.call_id), entry)
-        turn.refused_calls += call.started is None and entry.status == "refused"
-        state.has_long_output |= bool(entry.blob)
-        state.has_attachments |= bool(entry.images or entry.documents)
+        if entry.status == "refused" and call.started is None:
+            turn.refused_calls += 1
+        if entry.blob:
+            state.has_long_output = True
+        if entry.images or entry.documents:
+            state.has_attachments = True
     if entry.files_changed:  # also by a call that a harness only reports
         turn.files_changed.update(dict.fromkeys(entry.files_changed))
 

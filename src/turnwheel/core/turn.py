@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Generator
+from operator import length_hint
 from typing import Any, Generic
 
 from msgspec.structs import replace
@@ -86,16 +87,17 @@ class Turn(Generic[Out]):
         while True:
             earlier = cursor
             events, cursor = await on_loop(self._loop, self._next_events(earlier))
-            in_feed = earlier.position >= 0 and cursor.position - earlier.position == len(events)
-            for index, event in enumerate(events, 1 - len(events)):
-                if isinstance(event, Result):
-                    after = Cursor(cursor.position + index if in_feed else -1, event.seq or earlier.seq)
+            for event in (rest := iter(events)):
+                if type(event) is Result:
+                    in_feed = earlier.position >= 0 and cursor.position - earlier.position == len(events)
+                    after = Cursor(cursor.position - length_hint(rest) if in_feed else -1, event.seq or earlier.seq)
                     if last := self._last_word(event, after, steers=steers):
                         yield last
                         return
-                if steers and event.type == "turn_started":
-                    self.id = event.turn_id
-                if steers or event.turn_id == self.id:
+                if event.turn_id == self.id:
+                    yield event
+                elif steers:
+                    self.id = event.turn_id if event.type == "turn_started" else self.id
                     yield event
 
     async def following(self) -> "Turn[Out] | None":
@@ -106,6 +108,8 @@ class Turn(Generic[Out]):
     async def _next_events(self, cursor: Cursor) -> tuple[list[Event], Cursor]:
         log = self._runner.log
         while True:
+            if log.owned and cursor.position == log.feed.end:  # as it is once in each step
+                await log.feed.changed()
             events, cursor = await log.read_from(cursor)
             if events:
                 return events, cursor

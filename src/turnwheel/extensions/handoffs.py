@@ -14,7 +14,7 @@ from turnwheel.core.topics import TURNWHEEL, Topic
 from turnwheel.tools.function import FunctionTool
 
 _TOPIC = Topic("handoff", owner=TURNWHEEL)
-_NOT_SHARED = ("all", "needing_setup", "propose_history")
+_NOT_SHARED = ("all", "supplying", "needing_setup", "propose_history")
 """Of the lists in `Seams`: two that are not seams, and the one that only opens a session."""
 
 

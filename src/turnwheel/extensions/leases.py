@@ -4,19 +4,12 @@ import time
 from collections.abc import Awaitable, Callable
 
 from turnwheel.core.context import TurnContext
-from turnwheel.core.ending import Ending
 from turnwheel.core.events import LeaseShared
 from turnwheel.core.extension import Allow, Call, Deny, Extension
 from turnwheel.core.tool import Output
 
 
 class Leases(Extension):
-    async def around_turn(self, turn: TurnContext, proceed: Callable[[], Awaitable[Ending]]) -> Ending:
-        await turn.warn_of_unknown(
-            (name for lease in turn.state.leases.values() for name in lease.granted.tools), "A lease"
-        )
-        return await proceed()
-
     async def check_call(self, turn: TurnContext, call: Call) -> Allow | Deny | None:
         """A child has no leases of its own. It shares those of the session at the top."""
         holder = turn.ancestors[-1] if turn.ancestors else turn
@@ -26,6 +19,9 @@ class Leases(Extension):
             await holder.take_mail()  # which may hold a revocation
         now, known = time.time(), turn.progress.step.calls.get(call.id) if turn.progress.step else None
         endings = [(lease, lease.ended(now)) for lease in holder.state.leases.values() if lease.covers(call.name)]
+        if not endings:
+            named = (name for lease in holder.state.leases.values() for name in lease.granted.tools)
+            await holder.warn_of_unknown(named, "A lease")
         # A call that runs again after a crash was counted the first time.
         if any(not why or (why == "is used up" and known and known.started) for _, why in endings):
             return Allow()

@@ -74,7 +74,7 @@ class Listing:
             rates.get("cache_read_mtok"),
             rates.get("cache_write_mtok"),
         )
-        return Price(*by_token, searches and searches / 1000)
+        return _price(*by_token, searches and searches / 1000)
 
     def _now(self) -> _Entry:
         if self._kept and self._kept.day == _today():
@@ -119,6 +119,9 @@ class Listing:
             except LookupError:
                 continue
         return None
+
+
+_price = functools.lru_cache(maxsize=64)(Price)
 
 
 def _tiers(listed: Any) -> list[tuple[int, float]]:

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from turnwheel.core.errors import UsageError
 from turnwheel.core.model import DEFAULT_OUTPUT_CAP, Channel, ModelClient, ModelError, Price, Reply, Request, Tally
+from turnwheel.core.secrets import Secrets
 from turnwheel.core.text import stable_id
 from turnwheel.models.catalog import Listing
 from turnwheel.models.config import Model
@@ -43,7 +44,8 @@ class HttpModel(ModelClient):
         self._lessons = Lessons(dict.fromkeys(left_out), takes.largest_cap)
         self.retry, self.fallback, self.max_input_tokens = model.retry, model.fallback, model.max_input_tokens
         self.window_setting, self.output_mode = provider.window_setting, model.output_mode
-        self._secrets_noted_for: object = None
+        self._noted: dict[str, str] | None = None
+        self._noted_in: Secrets | None = None
         self.most_uses, self.fetches = self._target.most_uses, provider.wire.fetches
         self.forces_calls = takes.forced_calls and not (takes.cache_markers and model.thinking)  # not as Claude thinks
         quarter = model.context_window and min(DEFAULT_OUTPUT_CAP, model.context_window // 4 + 1)
@@ -90,7 +92,7 @@ class HttpModel(ModelClient):
         changes: list[str] = []
         while True:
             try:
-                reply = await self._send_signed(transcript.body(request, options), transcript, request, channel)
+                reply = await self._send(transcript.body(request, options), transcript, request, channel)
             except ProviderError as error:
                 from turnwheel.models.request_repair import mended
 
@@ -135,18 +137,37 @@ class HttpModel(ModelClient):
         elif error.blames_a_document and request.history.sends("documents"):
             error.code = "document_rejected"
 
-    async def _send_signed(self, body: bytes, transcript: Transcript, request: Request, channel: Channel) -> Reply:
-        endpoint = self._endpoint or await self._open()
+    async def _send(self, body: bytes, transcript: Transcript, request: Request, channel: Channel) -> Reply:
+        """Once; or twice, if its credentials are refused and there are newer ones."""
+        endpoint, tally, refused = self._endpoint or await self._open(), request.tally, None
         signed = await self._auth.headers(endpoint.url, body)
-        routing = {name: transcript.cache_key} if (name := self._target.quirks.cache_key_header) else {}
-        try:
-            return await self._send(endpoint, body, signed | routing, request, channel)
-        except ProviderError as error:
-            if error.code != "auth" or request.tally.streamed_chars or not self._auth.may_renew(error.status):
-                raise
-            if (renewed := await self._auth.headers(endpoint.url, body)) == signed:
-                raise
-        return await self._send(endpoint, body, renewed | routing, request, channel)
+        while True:
+            if signed != self._noted or channel.secrets is not self._noted_in:  # reading a key again costs 2% of a step
+                self._note_secrets(signed, channel.secrets)
+            if tally.on_send:
+                await tally.on_send(body)
+            headers = self._headers | signed
+            if name := self._target.quirks.cache_key_header:
+                headers[name] = transcript.cache_key
+            if self._model.headers:
+                headers |= given_headers(self._model)
+            reader = self._wire.reader(self._target, channel, tally)
+            try:
+                await endpoint.stream(headers, body, reader, channel.secrets)
+                return reader.result()
+            except ProviderError as error:
+                if refused is not None or error.code != "auth" or tally.streamed_chars:
+                    raise
+                if not self._auth.may_renew(error.status):
+                    raise
+                refused, signed = signed, await self._auth.headers(endpoint.url, body)
+                if signed == refused:
+                    raise
+
+    def _note_secrets(self, signed: dict[str, str], secrets: Secrets) -> None:
+        self._noted, self._noted_in = signed, secrets
+        for secret in self._auth.secrets():
+            secrets.add(secret)
 
     async def _open(self) -> Endpoint:
         self._provider.check(self._model)
@@ -155,17 +176,3 @@ class HttpModel(ModelClient):
         key = (url, self._model.timeout)
         self._endpoint = endpoint if self._shared is None else self._shared.setdefault(key, endpoint)
         return self._endpoint
-
-    async def _send(
-        self, endpoint: Endpoint, body: bytes, headers: dict[str, str], request: Request, channel: Channel
-    ) -> Reply:
-        if (channel.secrets, headers) != self._secrets_noted_for:  # reading a key again costs 2% of a step
-            self._secrets_noted_for = (channel.secrets, headers)
-            for secret in self._auth.secrets():
-                channel.secrets.add(secret)
-        if request.tally.on_send:
-            await request.tally.on_send(body)
-        reader = self._wire.reader(self._target, channel, request.tally)
-        given = given_headers(self._model) if self._model.headers else {}
-        await endpoint.stream(self._headers | headers | given, body, reader, channel.secrets)
-        return reader.result()

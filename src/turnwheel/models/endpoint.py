@@ -1,6 +1,5 @@
 """Posting a request and reading its stream, with a deadline on every wait."""
 
-import asyncio
 import contextlib
 import socket
 import ssl
@@ -41,8 +40,11 @@ class Endpoint:
         """Give the reader each event of the reply. A redirect is an error, since following it would send the key on."""
         try:
             pool = self._pool = self._pool or Pool(Route.to(self.url, direct=self._direct))
-            response = await pool.request("POST", headers, body, asyncio.get_running_loop().time() + self._silence)
+            head, response = pool.post_head(headers), pool.reused() or await pool.connect(self._silence)
             try:
+                response.send(head, body, response.loop.time() + self._silence)
+                while not response.status:
+                    await response.more()
                 if response.status >= 300:
                     raise failures.from_response(
                         response.status, response.headers, await _error_body(response), secrets
@@ -57,23 +59,22 @@ class Endpoint:
                 raise self._broken(error) from error
 
     async def _read(self, response: Connection, reader: Reader) -> None:
-        clock, parser = asyncio.get_running_loop().time, self._frames()
+        clock, parser = response.loop.time, self._frames()
         progress_at = clock()
         eventless: bytearray | None = bytearray()  # the body so far, while it may not be a stream at all
-        while chunk := await response.read():
+        while True:
+            chunk, progressed = response.take(), False
             for start in range(0, len(chunk), _PARSED_BYTES):
                 if events := parser.feed(chunk[start : start + _PARSED_BYTES]):
-                    eventless = None
-                    if reader.take(events):
-                        progress_at = clock()
+                    eventless, progressed = None, reader.take(events) or progressed
             if eventless is not None and len(eventless) < MAX_EVENT_BYTES:
                 eventless += chunk
             if response.complete:
-                continue
-            if reader.finished:
-                response.deadline = progress_at + (AFTER_END_SECONDS if reader.ended else AFTER_FINISH_SECONDS)
-            else:
-                response.deadline = min(clock() + self._silence, progress_at + KEEPALIVE_PATIENCE * self._silence)
+                break
+            if chunk:
+                progress_at = clock() if progressed else progress_at
+                response.deadline = self._deadline(reader, clock(), progress_at)
+            await response.more()
         if not reader.ended:
             reader.take(parser.close())
         if eventless and isinstance(whole := parse_json(bytes(eventless)), dict):
@@ -81,6 +82,11 @@ class Endpoint:
         elif eventless and eventless.lstrip().startswith(b"<"):
             message = f"{self._shown} answered with a web page, not a model's reply. Check `base_url`."
             raise ModelError("bad_response", message, billed=False)
+
+    def _deadline(self, reader: Reader, now: float, progress_at: float) -> float:
+        if reader.finished:
+            return progress_at + (AFTER_END_SECONDS if reader.ended else AFTER_FINISH_SECONDS)
+        return min(now + self._silence, progress_at + KEEPALIVE_PATIENCE * self._silence)
 
     def _unreachable(self, error: ConnectError | RouteError) -> ModelError:
         cause = error.__cause__
@@ -113,8 +119,8 @@ class Endpoint:
 
 
 async def _error_body(response: Connection) -> bytes:
-    body, response.deadline = b"", asyncio.get_running_loop().time() + ERROR_BODY_SECONDS
+    body, response.deadline = b"", response.loop.time() + ERROR_BODY_SECONDS
     with contextlib.suppress(OSError):  # the status is known, whatever becomes of the body
-        while len(body) < ERROR_BODY_BYTES and (chunk := await response.read()):
-            body += chunk
+        while len(body := body + response.take()) < ERROR_BODY_BYTES and not response.complete:
+            await response.more()
     return body[:ERROR_BODY_BYTES]

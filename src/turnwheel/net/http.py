@@ -5,6 +5,7 @@ which also takes over 300 ms to start. All other HTTP uses a well-kept client.
 """
 
 import asyncio
+import contextlib
 import math
 import select
 import threading
@@ -48,39 +49,65 @@ class Connection(asyncio.BufferedProtocol):
     def __init__(self) -> None:
         self.transport: asyncio.Transport
         self.status = 0
-        self.headers: dict[str, str] = {}
         self.complete = False
         self.idle_since = 0.0
         self.deadline = math.inf
         """On the event loop's clock. A wait that passes it raises TimeoutError."""
-        self._parser = httptools.HttpResponseParser(self)
+        self.loop = asyncio.get_running_loop()
+        self._arriving: dict[bytes, bytes] = {}
+        self._headers: dict[bytes, bytes] = {}
         self._pieces: list[bytes] = []
+        self.on_header, self.on_body = self._arriving.__setitem__, self._pieces.append  # so the parser stays in C
+        self._parser = httptools.HttpResponseParser(self)
         self._head_bytes = 0
         self._reusable = False
         self._inflate: zlib._Decompress | None = None
         self._error: OSError | None = None
-        self._loop = asyncio.get_running_loop()
         self._waiter: asyncio.Future[None] | None = None
         self._alarm: asyncio.TimerHandle | None = None
+        self._alarm_at = math.inf
         self._poll = select.poll()
 
-    async def request(self, head: bytes, body: bytes = b"", deadline: float = math.inf) -> None:
-        """Send a request, and wait for the response's status and headers."""
-        self.status, self.headers, self.complete, self._reusable, self._head_bytes = 0, {}, False, False, 0
-        self.deadline = deadline
+    def send(self, head: bytes, body: bytes = b"", deadline: float = math.inf) -> None:
+        """Send a request. Wait for `more` until there is a `status`."""
+        self.status, self.complete, self._reusable, self._head_bytes, self.deadline = 0, False, False, 0, deadline
         head += b"content-length: %d\r\n\r\n" % len(body) if body else b"\r\n"
-        for piece in (head + body,) if len(body) <= _COPIED_BYTES else (head, memoryview(body)):
-            self.transport.write(piece)
-        while not self.status:
-            await self._more()
+        if len(body) <= _COPIED_BYTES:
+            self.transport.write(head + body)
+        else:
+            self.transport.write(head)
+            self.transport.write(memoryview(body))
 
-    async def read(self) -> bytes:
-        """What has arrived of the body, or nothing at its end. Raises OSError if the connection breaks first."""
-        while not self._pieces and not self.complete:
-            await self._more()
-        data = b"".join(self._pieces)
+    def more(self) -> "asyncio.Future[None]":
+        """Until more of the response may have come. Raises OSError if the connection has broken."""
+        if self._error:
+            raise self._error
+        if self.loop.time() >= self.deadline:
+            raise TimeoutError
+        # The deadline moves on with each piece of a stream, so an alarm is left to ring early and be set again.
+        if self.deadline < self._alarm_at:
+            self._clear_alarm()
+            self._alarm, self._alarm_at = self.loop.call_at(self.deadline, self._ring), self.deadline
+        self._waiter = self.loop.create_future()
+        return self._waiter
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return {name.decode("latin-1"): value.decode(errors="replace").strip() for name, value in self._headers.items()}
+
+    def take(self) -> bytes:
+        """What has arrived of the body, and has not been taken."""
+        data = b"".join(map(self._inflated, self._pieces) if self._inflate else self._pieces)
         self._pieces.clear()
         return data
+
+    def _inflated(self, piece: bytes) -> bytes:
+        assert self._inflate
+        with contextlib.suppress(zlib.error):
+            data = self._inflate.decompress(piece, _MAX_INFLATED_BYTES)
+            if not self._inflate.unconsumed_tail:
+                return data
+        raise ConnectionError("the response cannot be unpacked")
 
     @property
     def reusable(self) -> bool:
@@ -94,28 +121,13 @@ class Connection(asyncio.BufferedProtocol):
     def close(self) -> None:
         self.transport.abort()
 
-    def _more(self) -> "asyncio.Future[None]":
-        if self._error:
-            raise self._error
-        if self._loop.time() >= self.deadline:
-            raise TimeoutError
-        self._set_alarm()
-        self._waiter = self._loop.create_future()
-        return self._waiter
-
-    def _set_alarm(self) -> None:
-        """The deadline moves on with each piece of a stream, so an alarm is left to ring early and be set again."""
-        if self.deadline < (self._alarm.when() if self._alarm else math.inf):
-            self._clear_alarm()
-            self._alarm = self._loop.call_at(self.deadline, self._ring)
-
     def _clear_alarm(self) -> None:
         if self._alarm:
             self._alarm.cancel()
-            self._alarm = None
+        self._alarm, self._alarm_at = None, math.inf
 
     def _ring(self) -> None:
-        self._alarm = None
+        self._clear_alarm()
         self._wake()
 
     def _wake(self) -> None:
@@ -143,7 +155,8 @@ class Connection(asyncio.BufferedProtocol):
         self._wake()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        delimited = "content-length" in self.headers or "chunked" in self.headers.get("transfer-encoding", "").lower()
+        headers = self._headers
+        delimited = b"content-length" in headers or b"chunked" in headers.get(b"transfer-encoding", b"").lower()
         self.complete |= bool(self.status) and not (delimited or exc or self._error)
         self._error = self._error or ConnectionResetError(str(exc or "the server closed the connection"))
         self._clear_alarm()
@@ -151,40 +164,28 @@ class Connection(asyncio.BufferedProtocol):
 
     # Called by the parser
 
-    def on_header(self, name: bytes, value: bytes) -> None:
-        if not self.status:  # a trailer is of no use to us
-            self.headers[name.decode("latin-1").lower()] = value.decode(errors="replace").strip()
-
     def on_headers_complete(self) -> None:
-        if (status := self._parser.get_status_code()) < 200:  # the real response follows
-            self.headers = {}
-            return
-        compressed = self.headers.get("content-encoding", "").lower() in ("gzip", "deflate")
-        self.status, self._inflate = status, zlib.decompressobj(zlib.MAX_WBITS | 32) if compressed else None
-
-    def on_body(self, data: bytes) -> None:
-        if self._inflate:
-            data = self._inflate.decompress(data, _MAX_INFLATED_BYTES)
-            if self._inflate.unconsumed_tail:
-                self._pieces.append(data)
-                raise ValueError("compressed too well")
-        if data:
-            self._pieces.append(data)
+        if (status := self._parser.get_status_code()) >= 200:  # otherwise the real response follows
+            headers = self._headers = dict(zip(map(bytes.lower, self._arriving), self._arriving.values(), strict=True))
+            compressed = headers.get(b"content-encoding", b"").strip().lower() in (b"gzip", b"deflate")
+            self.status, self._inflate = status, zlib.decompressobj(zlib.MAX_WBITS | 32) if compressed else None
+        self._arriving.clear()
 
     def on_message_complete(self) -> None:
+        self._arriving.clear()  # a trailer is of no use to us
         if self.status:
             # llama.cpp closes a connection just after a stream, without saying that it will.
-            self._reusable = self._parser.should_keep_alive() and self.headers.get("server") != "llama.cpp"
+            self._reusable = self._parser.should_keep_alive() and self._headers.get(b"server") != b"llama.cpp"
             self.complete = True
 
 
 class Pool:
-    """Connections for one URL."""
+    """Connections for one URL. Take a `reused` one or `connect`, and `release` it when done."""
 
     def __init__(self, route: Route) -> None:
         self._route = route
         self._idle: list[Connection] = []
-        self._latest: tuple[str, Mapping[str, str]] | None = None
+        self._latest: Mapping[str, str] | None = None
         self._latest_head = b""
         forwarded = route.proxy is not None and not route.secure
         self._target = f"http://{route.authority}{route.target}" if forwarded else route.target
@@ -194,21 +195,10 @@ class Pool:
             **(route.proxy_headers if forwarded else {}),
         }
 
-    async def request(
-        self, method: str, headers: Mapping[str, str], body: bytes = b"", deadline: float = math.inf
-    ) -> Connection:
-        """Returns once the response has begun. Hand the connection to `release` when done with it."""
-        if (method, headers) != self._latest:
-            self._latest_head = _head(method, self._target, {**self._headers, **headers})
-            self._latest = (method, dict(headers))
-        head = self._latest_head
-        connection = self._reused() or await self._connect(deadline)
-        try:
-            await connection.request(head, body, deadline)
-        except BaseException:
-            connection.close()
-            raise
-        return connection
+    def post_head(self, headers: Mapping[str, str]) -> bytes:
+        if headers != self._latest:
+            self._latest_head, self._latest = _head("POST", self._target, {**self._headers, **headers}), dict(headers)
+        return self._latest_head
 
     def release(self, connection: Connection) -> None:
         if connection.reusable:
@@ -222,7 +212,7 @@ class Pool:
             self._idle.pop().close()
         await asyncio.sleep(0)  # transports close their sockets on the loop's next round
 
-    def _reused(self) -> Connection | None:
+    def reused(self) -> Connection | None:
         while self._idle:
             connection = self._idle.pop()
             if connection.reusable and time.monotonic() - connection.idle_since < IDLE_SECONDS and connection.is_quiet:
@@ -230,10 +220,10 @@ class Pool:
             connection.close()
         return None
 
-    async def _connect(self, deadline: float) -> Connection:
+    async def connect(self, seconds: float) -> Connection:
         route, proxy = self._route, self._route.proxy
         try:
-            async with asyncio.timeout_at(min(deadline, asyncio.get_running_loop().time() + CONNECT_SECONDS)):
+            async with asyncio.timeout(min(seconds, CONNECT_SECONDS)):
                 if proxy is None:
                     return await _open(route.host, route.port, route.host if route.secure else None)
                 host, secure = proxy.hostname or "", proxy.scheme == "https"
@@ -262,7 +252,9 @@ async def _open(address: str, port: int, tls_name: str | None) -> Connection:
 async def _tunnel(proxy: Connection, route: Route) -> Connection:
     where = route.authority if route.authority.endswith(f":{route.port}") else f"{route.authority}:{route.port}"
     try:
-        await proxy.request(_head("CONNECT", where, {"host": where} | route.proxy_headers))
+        proxy.send(_head("CONNECT", where, {"host": where} | route.proxy_headers))
+        while not proxy.status:
+            await proxy.more()
         if proxy.status >= 300:
             raise ProxyRefusedError(proxy.status)
         inner, loop = Connection(), asyncio.get_running_loop()

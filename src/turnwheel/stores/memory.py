@@ -8,7 +8,8 @@ import weakref
 from collections import Counter
 from collections.abc import Collection, Sequence
 from decimal import Decimal
-from typing import TYPE_CHECKING, Any
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from msgspec import Struct
 from msgspec.structs import asdict, replace
@@ -48,20 +49,19 @@ class _Session(Struct):
         return replace(self.info, updated_at=updated_at, interrupted=self.info.state == "running" and not self.owned)
 
 
+class _Sessions(dict[str, _Session]):
+    def __missing__(self, session_id: str) -> NoReturn:
+        raise SessionNotFoundError(session_id)
+
+
 class MemoryStore(Store):
     def __init__(self) -> None:
-        self._sessions: dict[str, _Session] = {}
+        self._sessions = _Sessions()
         self._with_mail: set[str] = set()
         self._tallies: Counter[Shelf] = Counter()
         self._values: dict[str, dict[str, Any]] = {}
         self._days: dict[str, Spend] = {}
         self._lock = threading.Lock()  # agents on different threads may share a store
-
-    def _get(self, session_id: str) -> _Session:
-        try:
-            return self._sessions[session_id]
-        except KeyError:
-            raise SessionNotFoundError(session_id) from None
 
     def _remove(self, session_id: str) -> _Session:
         session = self._sessions.pop(session_id)
@@ -99,19 +99,19 @@ class MemoryStore(Store):
 
     async def delete(self, session_id: str) -> None:
         with self._lock:
-            if self._get(session_id).owned:
+            if self._sessions[session_id].owned:
                 raise SessionBusyError(session_id)
             self._remove(session_id)
             self._with_mail.discard(session_id)
 
     async def read(self, session_id: str, after: int = 0, limit: int | None = None) -> list[Entry]:
-        entries = self._get(session_id).entries
-        start = bisect.bisect_right(entries, after, key=lambda entry: entry.seq)
+        entries = self._sessions[session_id].entries
+        start = bisect.bisect_right(entries, after, key=attrgetter("seq"))
         return entries[start : None if limit is None else start + limit]
 
     async def acquire(self, session_id: str) -> int | None:
         with self._lock:
-            session = self._get(session_id)
+            session = self._sessions[session_id]
             if session.owned:
                 return None
             session.owned, session.token = True, session.token + 1
@@ -138,11 +138,11 @@ class MemoryStore(Store):
         spend: tuple[str, Spend] | None = None,
     ) -> None:
         with self._lock:
-            session = self._get(session_id)
-            seq = session.entries[-1].seq if session.entries else 0
-            if not session.owned or session.token != token or seq != expected_seq:
+            session = self._sessions[session_id]
+            stored = session.entries
+            if not session.owned or session.token != token or (stored[-1].seq if stored else 0) != expected_seq:
                 raise StaleWriteError(session_id)
-            session.entries += entries
+            stored += entries
             if consume:
                 self._consume(session, consume)
             if summary:
@@ -162,28 +162,28 @@ class MemoryStore(Store):
 
     async def post(self, session_id: str, mail: Mail) -> None:
         with self._lock:
-            self._get(session_id).inbox.setdefault(mail.id, mail)
+            self._sessions[session_id].inbox.setdefault(mail.id, mail)
             self._with_mail.add(session_id)
 
     async def inbox(self, session_id: str) -> list[Mail]:
-        return list(self._get(session_id).inbox.values())
+        return list(self._sessions[session_id].inbox.values())
 
     async def sessions_with_mail(self) -> set[str]:
         return set(self._with_mail)
 
     async def put_blob(self, session_id: str, data: bytes) -> str:
         blob = blob_id(data)
-        self._get(session_id).blobs.setdefault(blob, data)
+        self._sessions[session_id].blobs.setdefault(blob, data)
         return blob
 
     async def get_blob(self, session_id: str, blob: str) -> bytes | None:
-        return self._get(session_id).blobs.get(blob)
+        return self._sessions[session_id].blobs.get(blob)
 
     async def settings(self, session_id: str) -> dict[str, Any] | None:
-        return self._get(session_id).settings
+        return self._sessions[session_id].settings
 
     async def save_settings(self, session_id: str, settings: dict[str, Any]) -> None:
-        self._get(session_id).settings = settings
+        self._sessions[session_id].settings = settings
 
     async def values(self, scope: str) -> dict[str, Any]:
         return dict(self._values.get(scope, {}))
@@ -235,7 +235,7 @@ class ForgetfulStore(MemoryStore):
 
     def split_off(self, session_id: str) -> Store:
         own = copy.copy(self)  # with the same ledger, so that a handle which is kept is no way round a daily limit
-        own._sessions, own._with_mail, own._tallies, own.forgets = {}, set(), Counter(), False
+        own._sessions, own._with_mail, own._tallies, own.forgets = _Sessions(), set(), Counter(), False
         with self._lock:
             family = [session_id]
             for member in family:

@@ -10,6 +10,7 @@ import threading
 import typing
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from functools import partial
+from types import AsyncGeneratorType
 from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
 
 from turnwheel.core.calls import ToolContext
@@ -151,18 +152,12 @@ class FunctionTool(Tool, Generic[P, R]):
         signature, admitted = self.signature, context.admitted
         is_loaded = isinstance(admitted.loaded, Loaded) and admitted.loaded.signature is signature
         loaded = admitted.loaded if is_loaded and arguments is admitted.arguments else signature.load(arguments)
-        values = loaded | dict.fromkeys(signature.context_names, context)
-        positional = [values.pop(name, default) for name, default in signature.positional_only]
-
-        def call() -> Any:
-            """What a generator or a lazy query has yet to do belongs in the function's thread."""
-            value = signature.body(*positional, **values)
-            if inspect.isawaitable(value) or inspect.isasyncgen(value):
-                return value
-            return as_output(list(value) if isinstance(value, Iterator) else value)
-
-        value = await call_user_function(call, is_async=self._is_async, outlast_cancel=True)
-        return as_output([item async for item in value] if inspect.isasyncgen(value) else value)
+        values = loaded | dict.fromkeys(signature.context_names, context) if signature.context_names else loaded
+        if self._is_async:
+            value = await signature.call(values)
+        else:
+            value = await call_user_function(partial(_whole, signature, values), is_async=False, outlast_cancel=True)
+        return as_output([item async for item in value] if isinstance(value, AsyncGeneratorType) else value)
 
     async def _within(self, seconds: float, arguments: Json, context: ToolContext) -> Output:
         """It is not waited for once its time is up, since a thread cannot be made to stop."""
@@ -181,6 +176,14 @@ class FunctionTool(Tool, Generic[P, R]):
         _timed_out.add(work)
         work.add_done_callback(_forget)
         raise ToolError(f"{self.name} did not finish within {seconds:g} s. It may have partly taken effect.")
+
+
+def _whole(signature: Signature, values: Json) -> Any:
+    """What a generator or a lazy query has yet to do belongs in the function's thread."""
+    value = signature.call(values)
+    if inspect.isawaitable(value) or inspect.isasyncgen(value):
+        return value
+    return as_output(list(value) if isinstance(value, Iterator) else value)
 
 
 _timed_out: set["asyncio.Task[Output]"] = set()

@@ -107,6 +107,12 @@ class Signature:
         values.signature = self
         return values
 
+    def call(self, values: Json) -> Any:
+        if not self.positional_only:
+            return self.body(**values)
+        named = dict(values)
+        return self.body(*[named.pop(name, default) for name, default in self.positional_only], **named)
+
 
 def _takes_null(schema: Json) -> bool:
     if members := schema.get("anyOf") or schema.get("oneOf"):

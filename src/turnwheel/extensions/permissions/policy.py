@@ -12,7 +12,7 @@ from turnwheel.core.context import TurnContext
 from turnwheel.core.ending import Ending
 from turnwheel.core.errors import UsageError
 from turnwheel.core.events import Answer
-from turnwheel.core.extension import Ask, BuiltIn, Call, Deny, Verdict
+from turnwheel.core.extension import Ask, BuiltIn, Call, Deny, Extension, Verdict
 from turnwheel.core.store import Store
 from turnwheel.core.tool import READING_EFFECTS, Access, Effect, Touched
 from turnwheel.extensions.permissions.rules import RUNNER, WRITERS, Rules, touched_by, wider_rule
@@ -39,6 +39,17 @@ async def saved_approvals(store: Store, workspace: str | None, owner: str | None
     return list(await store.values(approvals_scope(workspace, owner)))
 
 
+class RuleNames(Extension):
+    """Warns of a rule that names no tool, and so never applies."""
+
+    def __init__(self, rules: Iterable[str]) -> None:
+        self._names = [rule.tool for rule in map(Rule.parse, rules) if rule.tool != EFFECT]
+
+    async def around_turn(self, turn: TurnContext, proceed: Callable[[], Awaitable[Ending]]) -> Ending:
+        await turn.warn_of_unknown(self._names, "A rule")
+        return await proceed()
+
+
 class Policy(BuiltIn):
     def __init__(self, permissions: Permissions, folder: "Folder | None") -> None:
         self._permissions, self._folder = permissions, folder
@@ -46,8 +57,6 @@ class Policy(BuiltIn):
         self._reasons = [permissions.mode, *permissions.deny, *permissions.ask, *permissions.read_only]
         self._lets_functions_run = not (permissions.deny or permissions.ask or permissions.mode in READING_MODES)
         self._any_public_host = permissions.mode == "full" and not permissions.network
-        rules = map(Rule.parse, (*permissions.deny, *permissions.ask, *permissions.allow))
-        self._named_tools = [rule.tool for rule in rules if rule.tool != EFFECT]
         self._root = folder.root if folder else None
         self._bounds = folder.bounds if folder else Bounds()
         root = self._root or Path("/")
@@ -56,10 +65,6 @@ class Policy(BuiltIn):
 
     def given(self, turn: TurnContext) -> Sequence[str]:
         return self._reasons
-
-    async def around_turn(self, turn: TurnContext, proceed: Callable[[], Awaitable[Ending]]) -> Ending:
-        await turn.warn_of_unknown(self._named_tools, "A rule")
-        return await proceed()
 
     async def check_call(self, turn: TurnContext, call: Call) -> Verdict | None:
         if self._lets_functions_run and call.access == _UNDECLARED and not call.tool.requires_approval:

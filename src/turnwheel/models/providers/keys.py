@@ -1,7 +1,7 @@
 """Finding a model's credentials. They are read again for each request, so that they can rotate."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable
 
 from turnwheel.core.errors import UsageError, describe
 from turnwheel.core.files import read_settings_file
@@ -47,7 +47,8 @@ class Key(Auth):
         )
 
     async def headers(self, url: str, body: bytes) -> dict[str, str]:
-        key = self._latest = await self._key()
+        source = self._model.api_key
+        key = self._latest = await self._key_from(source) if callable(source) else self._stored_key()
         if not (key and self._is_sent):
             return {}
         return {self._header: f"Bearer {key}" if self._header == "authorization" else key}
@@ -61,10 +62,7 @@ class Key(Auth):
     def check(self) -> None:
         self._stored_key()
 
-    async def _key(self) -> str | None:
-        source = self._model.api_key
-        if not callable(source):
-            return self._stored_key()
+    async def _key_from(self, source: Callable[[], object]) -> str:
         try:
             return self._checked(await call_with(source))
         except ModelError:
@@ -88,9 +86,8 @@ class Key(Auth):
         return self._checked(None) if self._required else None
 
     def _checked(self, key: object) -> str:
-        if not isinstance(key, str) or not key.strip():
+        if not (isinstance(key, str) and (key := key.strip())):
             raise missing_key(f"There is no key for {self._model.name}. Set {self.source}, or choose another model.")
-        key = key.strip()
         if not (key.isascii() and key.isprintable()):
             raise missing_key(f"The key in {self.source} holds a line break or another odd character. Copy it again.")
         return _replacements.get(key, key)
@@ -100,11 +97,11 @@ def given_headers(model: ModelSettings) -> dict[str, str]:
     return {name.lower(): _expand(name, value) for name, value in model.headers.items()}
 
 
-def given_secrets(model: ModelSettings) -> Iterator[str]:
+def given_secrets(model: ModelSettings) -> list[str]:
     headers, url = model.headers, model.base_url or ""
-    if headers or "?" in url:
-        yield from secrets_in(url, headers.items())
-        yield from values_in(" ".join(headers.values()))  # a gateway's key may have any name
+    if not (headers or "?" in url):
+        return []
+    return [*secrets_in(url, headers.items()), *values_in(" ".join(headers.values()))]  # which may have any name
 
 
 def _expand(header: str, value: str) -> str:

@@ -203,36 +203,36 @@ class ChatReader(Reader):
             return
         if counts := event.get("usage") or ("x_groq" in event and (event["x_groq"] or {}).get("usage")):
             self._read_usage(counts)
-        choices = event.get("choices")
-        if event.get("error") or (not choices and "error" in (event.get("object"), event.get("type"))):
-            raise failures.from_event(event, self.channel.secrets)
-        if not choices:
+        if not (choices := event.get("choices")):
+            if event.get("error") or "error" in (event.get("object"), event.get("type")):
+                raise failures.from_event(event, self.channel.secrets)
             return
         choice = choices[0]
-        if choice.get("error"):
-            raise failures.from_event(choice, self.channel.secrets)
+        if ("error" in event or "error" in choice) and (event.get("error") or choice.get("error")):
+            raise failures.from_event(event if event.get("error") else choice, self.channel.secrets)
         if delta := choice.get("delta"):
-            self._read_delta(delta)
+            if not _USUAL_DELTA_FIELDS.issuperset(delta):
+                self._read_unusual(delta)
+            if content := delta.get("content"):
+                if isinstance(content, str):
+                    self._add_text("content", content)
+                else:
+                    self._read_blocks(content, "content")
+            if calls := delta.get("tool_calls"):
+                for call in calls:
+                    self._read_call(call)
+            if delta.get("function_call"):
+                self._read_call({"index": 0, "function": delta["function_call"]})
         if reason := choice.get("finish_reason"):
-            self.finished = True
-            if "citations" in event or "search_results" in event:  # Perplexity's
-                links = [{"url": each} for each in event.get("citations") or () if isinstance(each, str)]
-                self._citations += citations_in(event.get("search_results") or links)
-            if self._reason in ("", *_ENDS):  # a later "stop" must not hide a cut
-                self._reason = str(reason).lower()
+            self._read_finish(event, reason)
 
-    def _read_delta(self, delta: Json) -> None:
-        content = delta.get("content")
-        if not _USUAL_DELTA_FIELDS.issuperset(delta):
-            self._read_unusual(delta)
-        if isinstance(content, str):
-            self._add_text("content", content)
-        elif content:
-            self._read_blocks(content, "content")
-        for call in delta.get("tool_calls") or ():
-            self._read_call(call)
-        if delta.get("function_call"):
-            self._read_call({"index": 0, "function": delta["function_call"]})
+    def _read_finish(self, event: Json, reason: object) -> None:
+        self.finished = True
+        if "citations" in event or "search_results" in event:  # Perplexity's
+            links = [{"url": each} for each in event.get("citations") or () if isinstance(each, str)]
+            self._citations += citations_in(event.get("search_results") or links)
+        if not self._reason or self._reason in _ENDS:  # a later "stop" must not hide a cut
+            self._reason = str(reason).lower()
 
     def _read_unusual(self, delta: Json) -> None:
         name = "reasoning_content" if delta.get("reasoning_content") else "reasoning"
@@ -279,16 +279,14 @@ class ChatReader(Reader):
     def _read_call(self, delta: Json) -> None:
         function = delta.get("function") or {}
         call_id, name = str(delta.get("id") or ""), str(function.get("name") or "")
-        arguments = as_json_text(function.get("arguments"))
-        index = delta.get("index")
-        call = self._continued_call(index, call_id, name, arguments)
-        if call is None:
-            call = _Draft("call")
-            self._calls.append(call)
+        arguments, index = as_json_text(function.get("arguments")), delta.get("index")
+        if self._calls and (call := self._continued_call(index, call_id, name, arguments)):
+            call.id, call.name = call.id or call_id, call.name or name
+            call.pieces.append(arguments)
+        else:
+            self._calls.append(call := _Draft("call", [arguments], call_id, name))
             self._calls_by_index.setdefault(index, []).append(call)
             self._drafts.append(call)
-        call.id, call.name = call.id or call_id, call.name or name
-        call.pieces.append(arguments)
         if not _STANDARD_CALL_FIELDS.issuperset(delta):
             call.extra |= {key: value for key, value in delta.items() if key not in _STANDARD_CALL_FIELDS and value}
         self.channel.arguments(call.name, arguments)
@@ -329,7 +327,9 @@ class ChatReader(Reader):
             raise failures.declined(self._refusal)
         if reason and reason not in _ENDS and reason not in _CUTS:
             raise failures.from_stop(reason)
-        parts = with_citations([draft.part() for draft in self._drafts], self._citations)
+        parts = list(map(_Draft.part, self._drafts))
+        if self._citations:
+            parts = with_citations(parts, self._citations)
         if len(self._calls) > 1:
             parts = list(_without_repeats(parts))
         if self._executed:

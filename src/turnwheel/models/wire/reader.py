@@ -20,6 +20,8 @@ from turnwheel.models.wire.think_tags import CLOSING, Sorter, with_thinking_apar
 
 _CITED = (("url", "uri"), ("title", "document_title", "filename"), ("cited_text", "content", "snippet", "text"))
 _WRONG_SHAPE = (AttributeError, LookupError, TypeError, ValueError)
+_NUMBERS = (int, float)
+_COST_FIELDS = frozenset({"cost", "cost_in_usd_ticks"})
 _TICKS_A_DOLLAR = 10**10
 
 
@@ -53,7 +55,7 @@ class Reader(ABC):
         progress = False
         try:
             for event in events:
-                if not self.ended and event.get("type") not in ("ping", "keepalive"):
+                if not (self.ended or ("type" in event and event["type"] in ("ping", "keepalive"))):
                     self.read(event)
                     progress = True
         except _WRONG_SHAPE as error:
@@ -77,7 +79,7 @@ class Reader(ABC):
             raise _misshapen(error) from error
         finally:
             self.say = self.channel.text  # which also ends a cycle, so that the reader is freed at once
-        if self._sorter or any(isinstance(part, Text) and CLOSING in part.text for part in reply.parts):
+        if self._sorter or [part for part in reply.parts if type(part) is Text and CLOSING in part.text]:
             if parts := with_thinking_apart(reply):
                 self.tally.notices["The server leaves reasoning in the text. It is taken as thinking."] = "repaired"
                 reply = replace(reply, parts=parts)
@@ -109,12 +111,15 @@ def as_text(value: object) -> str:
 
 def count(fields: object, key: str) -> int:
     """A token count that may be missing, null or not a number."""
-    value = fields.get(key) if isinstance(fields, dict) else None
-    return int(value) if value and isinstance(value, (int, float)) and 0 < value < 2**40 else 0
+    if not (isinstance(fields, dict) and (value := fields.get(key))):
+        return 0
+    return int(value) if type(value) in _NUMBERS and 0 < value < 2**40 else 0
 
 
 def stated_cost(usage: Json) -> Decimal | None:
     """As OpenRouter, Perplexity or xAI states it. A bare `cost` from anyone else may be in any unit."""
+    if _COST_FIELDS.isdisjoint(usage):
+        return None
     cost = usage.get("cost")
     if isinstance(cost, dict):
         return _dollars(cost.get("total_cost"))
@@ -125,7 +130,7 @@ def stated_cost(usage: Json) -> Decimal | None:
 
 
 def _dollars(value: Any) -> Decimal | None:
-    return exact(value) if type(value) in (int, float) and 0 <= value < math.inf else None
+    return exact(value) if type(value) in _NUMBERS and 0 <= value < math.inf else None
 
 
 def as_json_text(arguments: Any) -> str:

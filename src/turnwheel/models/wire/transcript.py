@@ -54,6 +54,7 @@ class Transcript(ABC):
         self._count = 0
         self._unanswered: deque[ToolCall] = deque()
         self._used_ids: set[str] = set()
+        self._legal_id = re.compile(target.quirks.call_id)
         self._after_result = False
         self._held: list[Attachment] = []
         """From results that cannot carry them, until the step's last result is written."""
@@ -94,7 +95,7 @@ class Transcript(ABC):
                 self.add_user([Text(_NO_OPENING)])
             if isinstance(item, ToolFinished):
                 loaded = []
-                for each in item.attachments:
+                for each in item.attachments if item.images or item.documents else ():
                     loaded.append(await self._loaded(each, item, channel, history, index))  # noqa: PERF401 - no coroutine
                 self._add_result(item, loaded)
             elif item.role == "user":
@@ -194,10 +195,9 @@ class Transcript(ABC):
 
     def _legal_call(self, call: ToolCall, *, native: bool, opaque: bool) -> ToolCall:
         """The provider's own id where that is legal and new, since some models expect their own back; else ours."""
-        wire_id = call.provider_id if native else ""
-        candidates = iter([call.id])
-        while wire_id in self._used_ids or not re.fullmatch(self.target.quirks.call_id, wire_id):
-            wire_id = next(candidates, None) or stable_id(wire_id, str(self._count), length=9)
+        wire_id, ours = call.provider_id if native else "", call.id
+        while wire_id in self._used_ids or not self._legal_id.fullmatch(wire_id):
+            wire_id, ours = ours or stable_id(wire_id, str(self._count), length=9), ""
         self._used_ids.add(wire_id)
         own_id, extra = wire_id if wire_id == call.provider_id else "", call.extra if opaque else None
         self._unanswered.append(

@@ -102,7 +102,8 @@ def _same_situation(recorded: e.Configured, turn: TurnContext, situation: Situat
 def _same_words(recorded: str, turn: TurnContext, shares: Sequence[Share]) -> bool:
     """Whether the user's words are all there, in order, and nothing else is but our wording."""
     rest, quoted, at = f"\n\n{recorded}\n\n", [], 0
-    for extension, text in shares:
+    for share in shares:
+        extension, text = share.extension, share.text
         if isinstance(extension, BuiltIn):
             quoted += [turn.secrets.scrub(each) for each in extension.given(turn) if f"\n{each}\n" in f"\n{text}\n"]
         elif text.strip():

@@ -1,7 +1,7 @@
 """The outside world as the driver meets it in a replay: the model, the tools, the user, the inbox and the store."""
 
 import dataclasses
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
 from typing import Any, NoReturn
 
 from msgspec.structs import replace
@@ -12,7 +12,6 @@ from turnwheel.core.decide import AskModel, Choice, Review
 from turnwheel.core.definition import Definition
 from turnwheel.core.ending import Ending, EndTurn
 from turnwheel.core.extension import Call, Extension, Seams
-from turnwheel.core.inbox import Mail
 from turnwheel.core.log import Log
 from turnwheel.core.model import Reply, Request
 from turnwheel.core.store import SessionInfo
@@ -199,9 +198,7 @@ class _Log(Log):
         super().__init__(agent.store, session_id, agent.secrets)
         self._write = write
 
-    async def append(
-        self, *entries: e.Entry, turn_id: str = "", consume: Collection[Mail] = (), spend: object = None
-    ) -> list[e.Entry]:
+    async def write(self, entries: Sequence[e.Entry], turn_id: str, consume: object, spend: object) -> list[e.Entry]:
         place: dict[str, Any] = {"turn_id": self.state.turn.id if self.state.turn else "", "seq": self.state.seq}
         return [self._write(replace(self.secrets.clean(entry), **place)) for entry in entries]
 

@@ -1,0 +1,1 @@
+"""Holding limits before the money is spent."""
