@@ -110,7 +110,7 @@ class Batch:
             await self.store.put_value(self._scope, session_id, True)
         if self._purse:
             agent = copy.copy(agent)
-            agent.definition = dataclasses.replace(agent.definition, purse=self._purse)
+            agent.definition = agent.definition.replace(purse=self._purse)
         session = await agent.session(session_id, deps=self.deps, keep_deps=False)
         try:
             turn = await (_taken_up(session, prompt) if lasts else session.send(prompt))

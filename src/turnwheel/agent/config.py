@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -37,8 +36,7 @@ S = TypeVar("S", bound=Settings)
 Usable = Model | ModelClient
 
 
-@dataclass(frozen=True, slots=True)
-class AgentTool:
+class AgentTool(msgspec.Struct, frozen=True):
     """What `Agent.as_tool` returns."""
 
     name: str

@@ -1,7 +1,6 @@
 """A copy of an agent, which runs inside its original: in the same sessions, on the same connections."""
 
 import asyncio
-import dataclasses
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from pathlib import Path
@@ -70,7 +69,7 @@ def copy_of(original: Built, config: Config) -> tuple[Definition, Extras]:
     for key in credentials(config.store, family):
         secrets.add(key)
     extras = Extras(definition, original.definition)
-    return dataclasses.replace(definition, secrets=secrets, around_work=extras.around), extras
+    return definition.replace(secrets=secrets, around_work=extras.around), extras
 
 
 def moved(config: Config, old: Path, new: Path | None) -> Config:
@@ -83,7 +82,7 @@ def moved(config: Config, old: Path, new: Path | None) -> Config:
         config,
         members={name: replace(each, agent=each.agent and along(each.agent)) for name, each in config.members.items()},
         tools=[
-            dataclasses.replace(each, config=along(each.config)) if isinstance(each, AgentTool) else each
+            AgentTool(each.name, each.description, along(each.config)) if isinstance(each, AgentTool) else each
             for each in config.tools
         ],
         handoffs=tuple(map(along, config.handoffs)),

@@ -13,7 +13,6 @@ from turnwheel.core.model import Models
 from turnwheel.extensions.budget.extension import Budget
 from turnwheel.extensions.context.compaction import Compaction
 from turnwheel.extensions.context.seeding import Seeding
-from turnwheel.extensions.deadline import Deadline
 from turnwheel.extensions.leases import Leases
 from turnwheel.extensions.orchestrator.settings import Orchestrator
 from turnwheel.extensions.permissions.policy import Policy, RuleNames
@@ -121,6 +120,8 @@ def turn_spans(kit: Kit) -> Iterator[Extension]:
 
 def deadline(kit: Kit) -> Iterator[Extension]:
     if seconds := kit.config.limits.seconds:
+        from turnwheel.extensions.deadline import Deadline
+
         yield Deadline(seconds)
 
 
@@ -180,6 +181,7 @@ def team(kit: Kit) -> Iterator[Extension]:
     as_tools = [tool for tool in config.tools if isinstance(tool, AgentTool)]
     if not (delegates or query_depth or as_tools):
         return
+    from turnwheel.extensions.deadline import Deadline
     from turnwheel.extensions.team.child import LocalWorker
     from turnwheel.extensions.team.extension import Teamwork
     from turnwheel.extensions.team.remote import RemoteWorker

@@ -1,6 +1,5 @@
 """Putting together the agents that may hand one session to each other."""
 
-import dataclasses
 from collections.abc import Callable
 
 from msgspec.structs import asdict, replace
@@ -46,7 +45,7 @@ def with_handoffs(config: Config, original: Built | None, assemble: Callable[[Co
         )
         relatives[name] = assemble(taking_over, original.relatives.get(name, first) if original else first)
     definitions = {name: each.definition for name, each in relatives.items()}
-    return first._replace(definition=dataclasses.replace(first.definition, relatives=definitions), relatives=relatives)
+    return first._replace(definition=first.definition.replace(relatives=definitions), relatives=relatives)
 
 
 def _reachable(first: Config) -> dict[str, Config]:

@@ -57,7 +57,7 @@ async def _require_fit(rule: str, question: Question, store: Store) -> None:
         turn = await rehearse(agent.definition)
         if tool := turn.tools.get(question.tool):
             call = validated(turn, question.call_id, tool, question.arguments, None)
-            if not any(each.fits(rule, turn, call) for each in turn.seams.all if isinstance(each, Policy)):
+            if not any(each.judge.fits(rule, turn, call) for each in turn.seams.all if isinstance(each, Policy)):
                 instead = f"Try {question.rule}" if question.rule else "Leave it out to save the exact call"
                 raise UsageError(f"The rule {rule} would not let that call run unasked. {instead}.")
 

@@ -1,7 +1,6 @@
 """What the driver and extensions hold of a running turn."""
 
 import asyncio
-import dataclasses
 import re
 import threading
 import time
@@ -126,7 +125,7 @@ class TurnContext:
         """Go on as another agent of the same handoffs. Who answers questions, and who pays, stay the first's."""
         first = self._first
         other = first.relatives.get(name, first)
-        self.agent = dataclasses.replace(other, on_question=first.on_question, relatives=first.relatives)
+        self.agent = other.replace(on_question=first.on_question, relatives=first.relatives)
         self.seams, self.models, self.workspace = other.seams, other.models, other.workspace
         self.fences_input = other.fence
         self._profiles.clear()

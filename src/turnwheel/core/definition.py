@@ -2,9 +2,9 @@
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from turnwheel.core.ending import Ending
@@ -28,8 +28,7 @@ Instruct = Callable[["TurnContext"], str | Awaitable[str | None] | None]
 """Gives instructions as a turn starts."""
 
 
-@dataclass(frozen=True, slots=True)
-class Definition:
+class Definition(Struct, frozen=True):
     models: Models
     instructions: Sequence[str | Instruct]
     tools: Sequence[Tool]
@@ -50,11 +49,15 @@ class Definition:
     reads_unasked: bool = True
     """False if a rule guards every read, so that no preview may quote a file."""
     name: str | None = None
-    relatives: "Mapping[str, Definition]" = field(default_factory=dict)
+    relatives: "Mapping[str, Definition]" = {}
     """The other agents that it may hand a session to, by name."""
     around_work: Callable[[Callable[[], Awaitable[Ending]]], Awaitable[Ending]] | None = None
     """For a copy: holds what its original does not, while it has a turn."""
     purse: Purse | None = None
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with these fields changed."""
+        return replace(self, **changes)
 
     async def open(self, resources: AsyncExitStack, *, beside: "Definition | None" = None) -> None:
         """Take what it and its relatives need, less what an agent that is open already has."""

@@ -79,6 +79,24 @@ class History:
         self.sent_from |= dict.fromkeys(stripped, len(self.items))
 
 
+def broken_pair(items: Sequence[Item]) -> str | None:
+    """What is wrong, unless each call is made once and followed by its result, in order."""
+    unanswered: list[str] = []
+    seen: set[str] = set()
+    for item in items:
+        if isinstance(item, ToolFinished):
+            if not unanswered or unanswered.pop(0) != item.call_id:
+                return f"the result of call {item.call_id} does not follow its call"
+            if item.call_id in seen:
+                return f"the call {item.call_id} is there twice"
+            seen.add(item.call_id)
+        elif unanswered:
+            break
+        else:
+            unanswered = [call.id for call in item.calls]
+    return f"the call {unanswered[0]} has no result" if unanswered else None
+
+
 def estimate_prompt(instructions: str, tools: Sequence[ToolSpec]) -> int:
     return estimate_tokens(instructions) + estimate_tokens(msgspec.json.encode(tools).decode())
 

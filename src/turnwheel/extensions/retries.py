@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import random
 from collections.abc import Awaitable, Callable
 from typing import get_args
 
@@ -70,6 +69,8 @@ async def _send_back(turn: TurnContext, request: Request, error: ModelError) -> 
 
 def _delay(turn: TurnContext, request: Request, error: ModelError, retries: int) -> float | None:
     """How long to wait before the next attempt, or None to make none."""
+    import random
+
     policy = request.model.retry
     if not error.retryable or retries >= policy.max_retries:
         return None

@@ -12,10 +12,10 @@ from turnwheel.core import events as e
 from turnwheel.core.copies import Copy, blobs_of
 from turnwheel.core.errors import UsageError
 from turnwheel.core.files import open_regular
+from turnwheel.core.history import broken_pair
 from turnwheel.core.model import DEFAULT_MODEL
 from turnwheel.core.store import SessionInfo, Store
 from turnwheel.core.text import new_id
-from turnwheel.extensions.context.cutting import broken_pair
 from turnwheel.reports.jsonl import Contents, Header, read_export
 from turnwheel.reports.recording import Recording, load
 from turnwheel.stores.memory import MemoryStore

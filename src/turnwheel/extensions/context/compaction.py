@@ -1,4 +1,4 @@
-"""Replacing the older part of a history with a summary, before the window fills or when it has."""
+"""When the older part of a history gives way to a summary: before the window fills, or once it has."""
 
 import os
 from collections.abc import Awaitable, Callable
@@ -7,29 +7,20 @@ from weakref import WeakSet
 from turnwheel.core import events as e
 from turnwheel.core.context import TurnContext
 from turnwheel.core.ending import Ending, EndTurn
-from turnwheel.core.errors import StoreError, describe, log_bug
-from turnwheel.core.extension import Deny, Extension
-from turnwheel.core.history import History, Item, estimate_item
+from turnwheel.core.extension import Extension
+from turnwheel.core.history import History, broken_pair
 from turnwheel.core.model import ModelError, Reply, Request
-from turnwheel.core.text import BYTES_PER_TOKEN, estimate_tokens
+from turnwheel.core.text import BYTES_PER_TOKEN
 from turnwheel.core.topics import COMPACTION, WINDOW
 from turnwheel.core.transitions import COMPACTED
-from turnwheel.extensions.context import summaries, window
-from turnwheel.extensions.context.cutting import Cut, Room, broken_pair, cut
 from turnwheel.extensions.context.settings import Context
 
 # Shares of the space for history, which is the input budget less the instructions and tools
-RECENT, LAST_STEP, PINNED, SUMMARY = 0.25, 0.6, 0.5, 0.15
 ONE_STEPS_RESULTS = 0.35
-WORTH_IT = 0.2
 GROWTH_BETWEEN_TRIES = 0.1
 
-MIN_SUMMARY_TOKENS, MAX_SUMMARY_TOKENS = 100, 4000
 MAX_OVERFLOWS = 3
-_HEADING_TOKENS = 40
-_PHRASE_CHARS = 20  # a task this short, such as "go on", may be in any sentence
 _SMALLEST_LISTED_BUDGET = 8000  # below this many tokens, the price list is not loaded to learn a window
-_LAST_STEP_LOST = "\nThe results of the latest step were too long to keep. Ask for less at a time."
 
 
 class Compaction(Extension):
@@ -84,6 +75,8 @@ class Compaction(Extension):
                 request = turn.request(text_only=request.text_only)
 
     async def _make_room(self, turn: TurnContext, error: ModelError, overflows: int) -> bool:
+        from turnwheel.extensions.context import window
+
         refused, _ = turn.input_tokens(turn.request())
         was_stated = await window.learn_stated(turn, str(error))
         if not await self._compact_and_refresh(turn, "overflow", squeeze=overflows):
@@ -106,11 +99,13 @@ class Compaction(Extension):
 
     async def compact(self, turn: TurnContext, trigger: str, *, squeeze: int = 1) -> e.Compacted | None:
         """None if it was declined, which is logged."""
+        from turnwheel.extensions.context.replacement import plan
+
         budget, size = turn.input_budget(turn.model, turn.output_cap), turn.state.history.tokens
         space = self._space(turn, budget) if budget else 2 * size
         if trigger == "overflow":  # whatever we thought, this much does not fit
             space = min(space, size) // squeeze
-        planned = await self._plan(turn, trigger, space)
+        planned = await plan(turn, self._settings, trigger, space)
         if isinstance(planned, str):
             await turn.notice(f"The history was not compacted: {planned}.", "compaction_declined")
             stored = None
@@ -118,63 +113,3 @@ class Compaction(Extension):
             (stored,) = await turn.append(planned)
         turn.scratch[self] = turn.state.history.tokens + int(GROWTH_BETWEEN_TRIES * space)
         return stored if isinstance(stored, e.Compacted) else None
-
-    async def _plan(self, turn: TurnContext, trigger: str, space: int) -> e.Compacted | str:
-        """The entry to store, or the reason to decline."""
-        history = turn.state.history
-        used = min(space, history.tokens)
-        parts = cut(history.items, turn.id, Room(int(RECENT * used), int(LAST_STEP * space), int(PINNED * space)))
-        freed = history.tokens - sum(map(estimate_item, (*parts.pinned, *parts.recent)))
-        if freed <= _HEADING_TOKENS or (trigger == "threshold" and freed < WORTH_IT * used):
-            return "too little of it could be left out"
-        allowance = max(MIN_SUMMARY_TOKENS, min(int(SUMMARY * space), freed // 3, MAX_SUMMARY_TOKENS))
-        summary, summarizer = await self._summarize(turn, parts, allowance, trigger)
-        if isinstance(summary, Deny):
-            return summary.reason.rstrip(".")
-        text, replacement = (_finished(summary, parts), []) if isinstance(summary, str) else ("", summary)
-        text += _open_items(turn, text, parts) if text else ""
-        if fault := broken_pair([*replacement, *parts.recent]):
-            return f"in the replacement, {fault}"
-        gain = freed - estimate_tokens(text) - sum(map(estimate_item, replacement)) - _HEADING_TOKENS
-        if gain <= 0:
-            return "the summary is no shorter than what it would replace"
-        if parts.crowded_out:
-            await turn.notice(f"{parts.crowded_out} earlier skills or steers no longer fit word for word.", "unpinned")
-        before, _ = turn.input_tokens(request := turn.request())
-        estimated = request.prompt_tokens + history.tokens
-        after = before * (estimated - gain) // estimated  # on the provider's scale, like `before`
-        kept_from, pinned = parts.recent[0].seq if parts.recent else None, [item.seq for item in parts.pinned]
-        return e.Compacted(before, after, text, summarizer, trigger, kept_from, pinned, replacement)
-
-    async def _summarize(
-        self, turn: TurnContext, parts: Cut, tokens: int, trigger: str
-    ) -> tuple[str | list[Item] | Deny, str]:
-        try:
-            for extension in turn.seams.before_compaction:
-                if given := await extension.before_compaction(turn, parts.dropped, trigger):
-                    return given if isinstance(given, Deny) else summaries.checked(given), extension.name
-            return await summaries.summarize(turn, self._settings, parts.dropped, tokens, kept=parts.pinned)
-        except StoreError:
-            raise
-        except Exception as error:  # noqa: BLE001 - whatever failed, the digest cannot
-            log_bug("A summary", error, turn.secrets.scrub)
-            await turn.notice(f"The summary failed, so a digest is used instead. {describe(error)}", "summary_failed")
-        return summaries.digest(turn, parts.dropped, tokens), "digest"
-
-
-def _open_items(turn: TurnContext, summary: str, parts: Cut) -> str:
-    """Those of the plan, whatever the summary has left out."""
-    if any(isinstance(item, e.ToolFinished) and "plan" in item.details for item in parts.recent):
-        return ""
-    tasks = summaries.open_tasks(turn)
-    is_known = all(task in summary for task in tasks)
-    return "" if is_known else "\n".join(["\nStill open in your plan:", *(f"- {task}" for task in tasks)])
-
-
-def _finished(summary: str, parts: Cut) -> str:
-    """The task stands in the history once, in the user's own words, even if the summary quoted it."""
-    for item in (*parts.pinned, *parts.recent):
-        if isinstance(item, e.Message) and item.input_id and len(task := item.text.strip()) > _PHRASE_CHARS:
-            summary = summary.replace(task, "(the request below)")
-    lost_results = not parts.recent and isinstance(parts.dropped[-1], e.ToolFinished)
-    return summary + _LAST_STEP_LOST * lost_results

@@ -31,24 +31,6 @@ class Cut(NamedTuple):
     """How many skills and steers would have been pinned, had there been room."""
 
 
-def broken_pair(items: Sequence[Item]) -> str | None:
-    """What is wrong, unless each call is made once and followed by its result, in order."""
-    unanswered: list[str] = []
-    seen: set[str] = set()
-    for item in items:
-        if isinstance(item, ToolFinished):
-            if not unanswered or unanswered.pop(0) != item.call_id:
-                return f"the result of call {item.call_id} does not follow its call"
-            if item.call_id in seen:
-                return f"the call {item.call_id} is there twice"
-            seen.add(item.call_id)
-        elif unanswered:
-            break
-        else:
-            unanswered = [call.id for call in item.calls]
-    return f"the call {unanswered[0]} has no result" if unanswered else None
-
-
 def cut(items: Sequence[Item], turn_id: str, room: Room) -> Cut:
     start = _start_of_recent(items, room)
     inputs = [at for at, item in enumerate(items) if _is_input(item, turn_id)]

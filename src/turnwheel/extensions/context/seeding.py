@@ -8,7 +8,6 @@ from turnwheel.core.errors import StoreError, describe, log_bug
 from turnwheel.core.extension import Extension
 from turnwheel.core.history import Item, estimate_item
 from turnwheel.core.parts import Text
-from turnwheel.extensions.context import summaries
 from turnwheel.extensions.context.settings import Context
 
 SHARE = 0.1
@@ -52,6 +51,8 @@ class Seeding(Extension):
         return "trimmed", _newest(proposed, budget)
 
     async def _summarized(self, turn: TurnContext, proposed: list[e.Message], budget: int) -> list[e.Message] | None:
+        from turnwheel.extensions.context import summaries
+
         kept = _newest(proposed, budget * 2 // 3)
         front: list[Item] = [*proposed[: len(proposed) - len(kept)]]
         try:

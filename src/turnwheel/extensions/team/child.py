@@ -49,7 +49,7 @@ class LocalWorker(Worker):
             job.id,
             started.task,
             stopping=job.stopping,
-            define=lambda agent: dataclasses.replace(self.definition(agent, started), on_question=job.ask),
+            define=lambda agent: self.definition(agent, started).replace(on_question=job.ask),
             model=None if self._agent else parent.state.model,
             variables=job.variables,
         )
@@ -75,9 +75,9 @@ class LocalWorker(Worker):
             guards = [each for each in parent.seams.all if each not in own]
             seams = [self._deadline, Supervision(guards, read_only=started.read_only), *own]
             relatives = {name: supervised(each) for name, each in agent.relatives.items()}
-            return dataclasses.replace(agent, seams=Seams(seams), relatives=relatives, purse=None, around_work=None)
+            return agent.replace(seams=Seams(seams), relatives=relatives, purse=None, around_work=None)
 
-        return supervised(self._agent or dataclasses.replace(parent, load_output=None, relatives={}))
+        return supervised(self._agent or parent.replace(load_output=None, relatives={}))
 
 
 @tool(effects=[], replay_safe=True, trusted=True)

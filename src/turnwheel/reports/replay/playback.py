@@ -1,6 +1,5 @@
 """The outside world as the driver meets it in a replay: the model, the tools, the user, the inbox and the store."""
 
-import dataclasses
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
 from typing import Any, NoReturn
 
@@ -39,7 +38,7 @@ class Playback(Extension):
         self._recorded, self._cast = RecordedLog(recording.entries), Cast(agent.seams)
         self.allowances = Allowances(self._cast)
         self._original = agent
-        self._agent = dataclasses.replace(agent, store=MemoryStore(), on_question=self._answer, around_work=None)
+        self._agent = agent.replace(store=MemoryStore(), on_question=self._answer, around_work=None)
         self._log = _Log(self._agent, recording.info.id, self._write)
         self._player = Player(self._recorded, self._cast, self._log.state)
         self._approved_tools = {rule.partition("(")[0] for rule in approved}
