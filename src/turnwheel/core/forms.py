@@ -88,7 +88,7 @@ def check(schema: dict[str, Any], values: dict[str, Any]) -> None:
         validator = Validator(schema, formats=True)
     except ValueError as error:
         raise UsageError(f"The form is not valid, so decline it: {error}") from error
-    problems = [": ".join([*map(str, each.path[:1]), each.message]) for each in validator.problems(values, 50)]
+    problems = [": ".join([*map(str, path[:1]), message]) for path, message in validator.problems(values, 50)]
     if problems:
         raise UsageError(f"That does not fit the form. {shorten('; '.join(problems), 1000)}.")
     try:

@@ -1,231 +1,145 @@
-"""Checking a value against a JSON Schema from outside. Import this where it is used, since jsonschema is slow to load.
+"""Checking a value against a JSON Schema from outside. Import it where it is used: jsonschema is slow to load."""
 
-What is by hand here is where jsonschema follows Python and not the standard, or would trust the schema's author.
-"""
-
-import contextlib
 import functools
 import json
-import math
 import re
-import sys
 import time
-from collections.abc import Callable, Iterator
-from contextvars import ContextVar
-from email.headerregistry import Address
+from collections.abc import Iterator
 from fractions import Fraction
-from itertools import islice
-from typing import Any, NamedTuple
+from itertools import islice, product
+from typing import Any
 
-import jsonschema
 import msgspec
-from jsonschema import ValidationError
-from jsonschema_specifications import REGISTRY
-from referencing import Registry
+import referencing.jsonschema
+import regex
+from jsonschema import Draft202012Validator, FormatChecker, SchemaError, ValidationError, validators
 from referencing.exceptions import Unresolvable
-from referencing.jsonschema import specification_with
 
-from turnwheel.core.schema_patterns import compiled
 from turnwheel.core.text import shorten
 
 MAX_SECONDS = 5.0
-"""Of CPU time, for one value."""
-_DIALECTS = {
-    "draft-04": jsonschema.Draft4Validator,
-    "draft-06": jsonschema.Draft6Validator,
-    "draft-07": jsonschema.Draft7Validator,
-    "2019-09": jsonschema.Draft201909Validator,
-    "": jsonschema.Draft202012Validator,
-}
-_SPARE_FRAMES = 100
-_REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
-_ENCODER = msgspec.json.Encoder(decimal_format="number")
-_deadline: ContextVar[float] = ContextVar("deadline")
-
-_Json = dict[str, Any]
-_Keyword = Callable[[Any, Any, Any, _Json], Iterator[ValidationError]]
-
-
-class Problem(NamedTuple):
-    path: list[str | int]
-    message: str
+MAX_LEVELS = 64  # well short of Python's own limit, at which the Rust code under jsonschema panics
+_NO_FETCHING = referencing.Registry[Any]()
+_FORMATS = FormatChecker(("date", "date-time", "uri"))
+_FORMATS.checks("email")(lambda value: not isinstance(value, str) or re.fullmatch(r"[^@\s]+@[^@\s]+", value))
 
 
 class Validator:
-    def __init__(self, schema: _Json, *, formats: bool = False) -> None:
-        """Raises ValueError, saying what is wrong with the schema. Before 2019-09, a dialect always checks formats."""
-        name = next(name for name in _DIALECTS if name in str(schema.get("$schema")))
-        self._dialect = _dialect(name)
-        self._formats = self._dialect.FORMAT_CHECKER if formats or name.startswith("draft") else None
-        _deadline.set(math.inf)
+    def __init__(self, schema: dict[str, Any], *, formats: bool = False) -> None:
+        """Raises ValueError, saying what is wrong with the schema. The dialects before 2019-09 always check formats."""
+        named = str(schema.get("$schema")).replace("https://json-schema.org/draft-0", "http://json-schema.org/draft-0")
+        self._dialect = validators.validator_for({"$schema": named}, default=Draft202012Validator)
+        self._formats = _FORMATS if formats or "draft-0" in named else None
+        # Sorted, so that a `$ref` that loops is met before `unevaluatedProperties` follows it uncounted.
+        encoder = msgspec.json.Encoder(decimal_format="number", order="sorted")
         try:
-            self._text = _ENCODER.encode(schema)
-            _require_valid(name, json.dumps(json.loads(self._text), sort_keys=True))
-        except RecursionError:
-            raise ValueError("it is nested too deeply") from None
+            self._schema = _checked(self._dialect, encoder.encode(_shallow(schema)))
+        except SchemaError as error:
+            raise ValueError(_said(error)) from error
         except TypeError as error:
             raise ValueError(f"it is not plain JSON ({error})") from error
 
-    def problems(self, value: Any, most: int) -> list[Problem]:
-        _deadline.set(time.thread_time() + MAX_SECONDS)
-        try:
-            return [Problem([*each.absolute_path], _said(each)) for each in islice(self._errors(value), most)]
-        except TimeoutError:
-            why = f"that took over {MAX_SECONDS:g} s. It is too large, or the schema or one of its patterns too hard"
-        except RecursionError:
-            why = "it is nested too deeply, or the schema refers to itself without end"
-        return [Problem([], f"The value could not be checked, since {why}")]
+    def problems(self, value: Any, most: int) -> list[tuple[list[str | int], str]]:
+        """Each is a path into the value, and a message."""
+        depth, deadline = 0, time.thread_time() + MAX_SECONDS
 
-    def _errors(self, value: Any) -> Iterator[ValidationError]:
-        for part in _parts(self._dialect, schema := json.loads(self._text)):
-            part.pop("$schema", None)  # or jsonschema would go back to its own keywords there
-            if patterns := part.get("patternProperties"):
-                part["patternProperties"] = _SpelledOut(patterns, set().union(*_objects_in(value)))
-        yield from self._dialect(schema, registry=_registry(), format_checker=self._formats).iter_errors(value)
-
-
-@functools.lru_cache(maxsize=64)
-def _require_valid(name: str, text: str) -> None:
-    for part in _parts(_dialect(name), json.loads(text), check=functools.partial(_require_fit, _dialect(name))):
-        for pattern in filter(None, (part.get("pattern"), *part.get("patternProperties", ()))):
-            compiled(pattern)
-
-
-def _require_fit(dialect: Any, schema: Any) -> None:
-    rules = dialect({"$ref": dialect.META_SCHEMA["$schema"]}, registry=_registry())
-    if error := next(rules.iter_errors(schema), None):
-        raise ValueError(_said(error))
-
-
-@functools.cache
-def _registry() -> Registry[Any]:
-    """The dialects' own schemas, and no way to fetch another."""
-    plain = {uri: {key: each for key, each in REGISTRY.contents(uri).items() if key != "$schema"} for uri in REGISTRY}
-    rules = {uri: specification_with(REGISTRY.contents(uri)["$schema"]) for uri in REGISTRY}
-    return Registry[Any]().with_resources((uri, rules[uri].create_resource(plain[uri])) for uri in REGISTRY).crawl()
-
-
-def _parts(dialect: Any, schema: _Json, check: Callable[[Any], None] = lambda _: None) -> list[_Json]:
-    """The schemas in it that a value can meet. `check` sees the whole, and whatever a reference leads to."""
-    rules = specification_with(dialect.META_SCHEMA["$schema"])
-    check(schema)
-    own = {id(each): each for each in _objects_in(schema)}
-    is_dynamic = any(key in each for each in own.values() for key in _REFERENCES[1:])  # any definition may be reached
-    left, parts = [(schema, _registry().resolver_with_root(rules.create_resource(schema)))], dict[int, _Json]()
-    while left:
-        part, resolver = left.pop()
-        if id(part) in parts or id(part) not in own:
-            continue
-        parts[id(part)] = part
-        for reference in (part[key] for key in _REFERENCES if key in part and key in dialect.VALIDATORS):
+        def limited(keyword: Any, *arguments: Any) -> Iterator[ValidationError]:
+            nonlocal depth
+            if depth > 2 * MAX_LEVELS:
+                raise ValueError("it is nested too deeply, or the schema refers to itself without end")
+            if time.thread_time() > deadline:
+                raise TimeoutError("the check timed out")
+            depth += 1
             try:
-                found = resolver.lookup(str(reference))
-            except (Unresolvable, TypeError, ValueError) as error:
-                raise ValueError(f"{reference} is outside the schema, or leads nowhere in it") from error
-            if id(found.contents) not in parts:
-                check(found.contents)
-                left.append((found.contents, found.resolver))
-        used = {key: each for key, each in part.items() if is_dynamic or key not in ("$defs", "definitions")}
-        held = (*rules.subresources_of(used), *part.get("dependencies", {}).values())
-        inner = (each for each in held if isinstance(each, dict))
-        left += [(each, resolver.in_subresource(rules.create_resource(each))) for each in inner]
-    return list(parts.values())
+                yield from keyword(*arguments) or ()
+            finally:
+                depth -= 1
+
+        keywords = {name: functools.partial(limited, each) for name, each in (self._dialect.VALIDATORS | _OURS).items()}
+        dialect = validators.extend(self._dialect, keywords)
+        check = dialect(self._schema, registry=_NO_FETCHING, format_checker=self._formats)
+        try:
+            return [([*each.path], _said(each)) for each in islice(check.iter_errors(_shallow(value)), most)]
+        except (ValueError, TimeoutError, RecursionError, Unresolvable, re.error) as error:
+            return [([], f"The value could not be checked: {shorten(str(error), 200)}")]
 
 
-class _SpelledOut(_Json):
-    """Three keywords match `patternProperties` with `re`. So each pattern becomes the list of the names it matches."""
-
-    def __init__(self, patterns: _Json, names: set[str]) -> None:
-        self.patterns = patterns
-        for at, (pattern, each) in enumerate(patterns.items()):
-            matched = "".join(f"|{re.escape(name)}" for name in names if _matches(pattern, name))
-            self[rf"(?#{at})^(?:(?!){matched})\Z"] = each
-
-    def __missing__(self, pattern: str) -> Any:
-        """For a reference that leads through it."""
-        return self.patterns[pattern]
-
-
-def _objects_in(value: Any) -> Iterator[_Json]:
-    if isinstance(value, dict):
-        yield value
-        value = list(value.values())
-    for each in value if isinstance(value, list) else ():
-        yield from _objects_in(each)
-
-
-@functools.cache
-def _dialect(name: str) -> Any:
-    usual = _DIALECTS[name]
-    keywords = usual.VALIDATORS | {"pattern": _pattern, "multipleOf": _multiple_of}
-    keywords["dependencies"] = jsonschema.Draft7Validator.VALIDATORS["dependencies"]  # servers still write it
-    bounded = {key: _bounded(each) for key, each in keywords.items()}
-    return jsonschema.validators.extend(usual, bounded, format_checker=_formats(usual.FORMAT_CHECKER))
+@functools.lru_cache(maxsize=256)
+def _checked(dialect: Any, text: bytes) -> Any:
+    """jsonschema finds a bad pattern or reference only once a value reaches it, so visit each part that one could."""
+    schema, rules = json.loads(text), referencing.jsonschema.specification_with(dialect.META_SCHEMA["$schema"])
+    dialect.check_schema(schema, format_checker=None)
+    parts, seen = [(schema, _NO_FETCHING.resolver_with_root(rules.create_resource(schema)))], set()
+    for part, resolver in parts:
+        if not isinstance(part, dict) or id(part) in seen:
+            continue
+        seen.add(id(part))
+        part.pop("$schema", None)  # or jsonschema would go back to its own keywords there
+        for pattern in (part.get("pattern", ""), *part.get("patternProperties", ())):
+            _matches(pattern, "")
+        if "$ref" in part and not re.match(r"https?://json-schema\.org/", str(part["$ref"])):  # jsonschema has those
+            try:
+                found = resolver.lookup(str(part["$ref"]))
+            except (Unresolvable, AttributeError, TypeError, ValueError) as error:
+                raise ValueError(f"{part['$ref']} is outside the schema, or leads nowhere in it") from error
+            if id(found.contents) not in seen:
+                dialect.check_schema(found.contents, format_checker=None)
+                parts.append((found.contents, found.resolver))
+        inner = rules.subresources_of({key: part[key] for key in part if key not in ("$defs", "definitions")})
+        parts += [(each, resolver.in_subresource(rules.create_resource(each))) for each in inner if type(each) is dict]
+    return schema
 
 
-def _formats(usual: Any) -> Any:
-    def has_format(name: str, text: Any) -> bool:
-        if not isinstance(text, str):
-            return True
-        if name == "email":  # of which jsonschema asks only an @
-            return bool(Address(addr_spec=text))
-        if name == "regex":
-            return bool(compiled(text))
-        if name in ("time", "date-time"):  # it knows no leap second
-            text = re.sub(r"(?<=:\d\d):60", ":59", text)
-        return bool(usual.conforms(text, name))
-
-    formats = jsonschema.FormatChecker(())
-    for name in usual.checkers:
-        formats.checks(name, raises=Exception)(functools.partial(has_format, name))
-    return formats
-
-
-def _time_left() -> float:
-    if (seconds := _deadline.get() - time.thread_time()) <= 0:
-        raise TimeoutError
-    return seconds
-
-
-def _bounded(keyword: _Keyword) -> _Keyword:
-    """It stops short of Python's own limit on depth, which makes the Rust code under jsonschema panic."""
-
-    def apply(validator: Any, wanted: Any, value: Any, schema: _Json) -> Iterator[ValidationError]:
-        _time_left()
-        with contextlib.suppress(ValueError):  # the stack is not that deep
-            sys._getframe(sys.getrecursionlimit() - _SPARE_FRAMES)
-            raise RecursionError
-        return keyword(validator, wanted, value, schema)
-
-    return apply
+def _shallow(value: Any, levels: int = MAX_LEVELS) -> Any:
+    if levels < 0:
+        raise ValueError(f"it is nested too deeply, over {MAX_LEVELS} levels")
+    for each in value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ():
+        _shallow(each, levels - 1)
+    return value
 
 
 def _matches(pattern: str, text: str) -> bool:
-    return bool(compiled(pattern).search(text, timeout=min(MAX_SECONDS, _time_left())))
+    spelled = re.sub(r"(?<!\\)\\[ux]\{(\w+)\}", lambda code: rf"\U{code[1]:0>8}", pattern)  # `regex` has no \u{1F600}
+    try:
+        return bool(regex.search(spelled, text, timeout=MAX_SECONDS))
+    except (regex.error, RecursionError, TimeoutError) as error:
+        raise ValueError(f'the regular expression "{pattern}" cannot be used ({error})') from error
 
 
-def _pattern(_: Any, pattern: str, value: Any, __: _Json) -> Iterator[ValidationError]:
+def _pattern(_: Any, pattern: str, value: Any, __: Any) -> Iterator[ValidationError]:
     if isinstance(value, str) and not _matches(pattern, value):
-        yield ValidationError(f'{value!r} does not match "{pattern}"')
+        yield ValidationError(f"{value!r} does not match {pattern!r}")
 
 
-def _multiple_of(validator: Any, step: float, value: Any, _: _Json) -> Iterator[ValidationError]:
+def _by_name(validator: Any, patterns: dict[str, Any], value: Any, _: Any) -> Iterator[ValidationError]:
+    for name, pattern in product(value if isinstance(value, dict) else (), patterns):
+        if _matches(pattern, name):
+            yield from validator.descend(value[name], patterns[pattern], path=name)
+
+
+def _others(validator: Any, wanted: Any, value: Any, schema: Any) -> Iterator[ValidationError]:
+    """jsonschema's own keyword, spared the patterns, which it would match with `re`."""
+    if isinstance(value, dict):
+        patterns, named = schema.get("patternProperties", ()), {"properties": schema.get("properties", {})}
+        rest = {name: value[name] for name in value if not any(_matches(each, name) for each in patterns)}
+        yield from Draft202012Validator.VALIDATORS["additionalProperties"](validator, wanted, rest, named)
+
+
+def _multiple(validator: Any, step: float, value: Any, _: Any) -> Iterator[ValidationError]:
     """As decimals, since 0.07 / 0.01 is not 7 in floating point."""
     if validator.is_type(value, "number") and Fraction(str(value)) % Fraction(str(step)):
         yield ValidationError(f"{value!r} is not a multiple of {step}")
 
 
-def _said(error: ValidationError) -> str:
+_OURS = {"pattern": _pattern, "patternProperties": _by_name, "additionalProperties": _others, "multipleOf": _multiple}
+
+
+def _said(error: Any) -> str:
     """With values as JSON, and not as Python."""
     message: str = error.message
-    if error.validator == "additionalProperties" and (spelled := error.schema.get("patternProperties")):
-        message = f"{message.rpartition(' any of the regexes')[0]} any of {_json([*spelled.patterns])}"
+    as_json = functools.partial(json.dumps, ensure_ascii=False, default=str)
     if message.endswith(wanted := repr(error.validator_value)):
-        message = message.removesuffix(wanted) + _json(error.validator_value)
+        message = message.removesuffix(wanted) + as_json(error.validator_value)
     if message.startswith(given := repr(error.instance)):
-        message = shorten(_json(error.instance), 200) + message.removeprefix(given)
+        message = shorten(as_json(error.instance), 200) + message.removeprefix(given)
     return message
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)

@@ -88,7 +88,7 @@ def shape_of_schema(schema: Json) -> Shape:
         raise UsageError(f"The JSON Schema is not valid: {error}") from error
 
     def load(value: Any) -> Any:
-        if problems := [f"{each.message} at {_location(each.path)}" for each in validator.problems(value, 5)]:
+        if problems := [f"{message} at {_location(path)}" for path, message in validator.problems(value, 5)]:
             raise ValueError("; ".join(problems))
         return value
 
