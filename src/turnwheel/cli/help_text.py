@@ -47,7 +47,7 @@ This folder:
   mcp             Add, remove, list, import and sign in to your MCP servers.
 
 Serve:
-  serve           Serve the agent over HTTP and A2A.
+  serve           Serve the agent over HTTP, AG-UI and A2A.
   acp             Serve the agent to an editor, on stdio.
   worker          Run turns for a Temporal cluster.
 

@@ -19,12 +19,12 @@ _TEMPLATE = """\
 # base_url = "http://127.0.0.1:8000/v1"  # for your own server
 
 [permissions]
-# mode = "workspace-write"  # or read-only, ask, full
+# mode = "workspace-write"  # or read-only, plan, ask, full
 # allow = ["exec_command(git status:*)"]
 # deny = ["read_file(.env)", "exec_command(git push:*)"]
 
 [limits]
-# steps = 500  # model requests in a turn
+# steps = 500  # model replies in a turn
 # usd = 2      # dollars in a turn
 """
 

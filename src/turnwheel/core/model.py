@@ -92,7 +92,7 @@ class Profile(Struct, frozen=True):
     tools: Sequence[str] | None = None
     """The built-in tools to offer, if not the usual ones."""
     brief: bool = False
-    """Tools are described in a line, and nothing is said of the workspace or the project."""
+    """Tools are described in a line, and all that is said of the workspace is the names of its files."""
     fence: bool = True
     """Whether tools' output is fenced. Untrusted input always is."""
     tool_output_chars: int = USUAL_OUTPUT_CHARS

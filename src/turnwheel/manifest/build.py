@@ -35,7 +35,7 @@ def with_model(table: Table) -> tuple[Table, str | None]:
     variables = ", ".join(suggested_variables())
     raise UsageError(
         "No model is named, and no provider's key is set. Choose one:\n"
-        "  --model local                                a small model on this CPU, with no key (a 700 MB download)\n"
+        "  --model local                                a small model on this CPU, with no key (a 712 MB download)\n"
         "  --model ollama:NAME                          a model that Ollama serves\n"
         "  --model openai-chat:NAME --base-url URL      any compatible server\n"
         f"  or set one of {variables}"

@@ -66,7 +66,8 @@ class ModelSettings(Settings, frozen=True):
     extra_body: Annotated[dict[str, Any], HARMLESS_IF_EMPTY] = {}
     """More fields for each request. Its `tools` join the agent's."""
     small: Annotated[bool | None, HARMLESS_IF_EMPTY] = None
-    """A short prompt with no `AGENTS.md`, four tools, and less tool output, with no fence. The default for `local`."""
+    """A short prompt with the names of the folder's files and no `AGENTS.md`, four tools, and less tool output, with no
+    fence. The default for `local`."""
     env: Annotated[dict[str, str], HARMLESS_IF_EMPTY] = {}
     """`acp:` only: variables for the harness, which inherits almost none. `${NAME}` stands for one of ours."""
     profile: Annotated[ProfileName | None, HARMLESS] = None

@@ -85,7 +85,7 @@ class Opening:
         ]
         self._screen.print(plain("No model is named, and no provider's key is set. There are three ways on:"), gap=True)
         self._screen.print(Hanging("  ", columns(choices, "bold", "")), gap=True)
-        options = [Option("Use the embedded model", "local", "a 700 MB download, once"), Option("Leave", "")]
+        options = [Option("Use the embedded model", "local", "a 712 MB download, once"), Option("Leave", "")]
         while True:
             chosen = await self._screen.choose(
                 Menu("", options, "Enter picks · or type provider:model", takes_text=True)

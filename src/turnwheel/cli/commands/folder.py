@@ -7,7 +7,10 @@ from turnwheel.cli.commands.options import FILE, wait
 
 @click.command()
 def trust() -> None:
-    """Accept this folder's turnwheel.toml and .mcp.json, as they are now."""
+    """Accept this folder's turnwheel.toml, .mcp.json and .claude/settings.json, as they are now.
+
+    That includes .claude/settings.local.json.
+    """
     from turnwheel.cli.folder import trust_workspace
 
     trust_workspace()

@@ -17,7 +17,7 @@ _SETTINGS = (
     click.option("--allow", multiple=True, metavar="RULE", help="Allow matching calls. Repeatable."),
     click.option("--ask", multiple=True, metavar="RULE", help="Ask before matching calls. Repeatable."),
     click.option("--deny", multiple=True, metavar="RULE", help="Refuse matching calls. Repeatable."),
-    click.option("--max-steps", type=click.IntRange(1), metavar="N", help="Model requests allowed in the turn."),
+    click.option("--max-steps", type=click.IntRange(1), metavar="N", help="Model replies allowed in the turn."),
     click.option("--max-budget-usd", type=float, metavar="USD", help="Dollars allowed in the turn."),
     click.option("--agent", type=FILE, help="A manifest, above the workspace's own."),
     click.option("--set", "sets", multiple=True, metavar="KEY=VALUE", help="Any manifest key, with a TOML value."),
@@ -30,7 +30,7 @@ _FORMATS = (
         "--input-format",
         type=click.Choice(["text", "stream-json"]),
         default="text",
-        help="With stream-json, standard input takes steer and cancel lines.",
+        help="With stream-json, standard input takes steer, cancel and switch lines.",
     ),
 )
 

@@ -19,7 +19,9 @@ from turnwheel.cli.commands.options import FILE, session_argument, session_ids, 
 @click.option("--fork-session", is_flag=True, help="Work in a copy of that session, and leave it as it is.")
 @click.option("--image", "images", multiple=True, type=FILE, help="Attach an image. Repeatable.")
 @click.option("--file", "files", multiple=True, type=FILE, help="Attach a PDF, a text file or an image. Repeatable.")
-@click.option("--var", "variables", multiple=True, metavar="NAME=@FILE", help="A variable for scripts. Repeatable.")
+@click.option(
+    "--var", "variables", multiple=True, metavar="NAME=TEXT|NAME=@FILE", help="A variable for scripts. Repeatable."
+)
 @click.option("--origin", type=click.Choice(["user", "event"]), default="user", help="An event's words are untrusted.")
 @with_settings
 def run(prompt: str | None, dash: str | None, prompt_flag: str | None, **flags: Any) -> int:

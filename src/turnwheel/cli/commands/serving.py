@@ -20,7 +20,7 @@ from turnwheel.cli.commands.options import wait, with_agent_settings
 @click.option("--task-queue", metavar="NAME", help="With --temporal: the queue that the workers take from.")
 @with_agent_settings
 def serve(**given: Any) -> int:
-    """Serve this folder's agent over HTTP and A2A, with a page at /.
+    """Serve this folder's agent over HTTP, AG-UI and A2A, with a page at /.
 
     Every request needs a bearer token. TURNWHEEL_TOKEN is the admin's, and TURNWHEEL_TOKENS holds other callers' as
     NAME=TOKEN,NAME=TOKEN. If neither is set, one is made and printed.
