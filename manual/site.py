@@ -5,21 +5,24 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from posixpath import normpath
 
 import tomlkit
 
 from manual.source import ROOT
 
 PAGES = [*(ROOT / f"{name}.md" for name in ("README", "AGENTS", "CHANGELOG")), *sorted((ROOT / "docs").rglob("*.md"))]
+INDEX = ROOT / "docs/README.md"
 FENCE = re.compile(r"^```(?P<language>\w*) ?(?P<file>\S*)\n(?P<body>.*?)^```$", re.MULTILINE | re.DOTALL)
 LINK = re.compile(r"\]\((?!https?:)(?P<target>[^)#]*)#?(?P<anchor>[^)]*)\)")
 _AS_THEY_ARE = (".png", ".json")
 
 
 def contents() -> dict[str, dict[str, str]]:
-    """The README's last table: in each part of the manual, the path of each page by its title."""
-    rows = re.findall(r"^\| ([^|]+) \| (\[.*) \|$", PAGES[0].read_text().partition("\n## Docs\n")[2], re.MULTILINE)
-    return {part: dict(re.findall(r"\[([^]]+)\]\(([^)]+)\)", links)) for part, links in rows}
+    """The index's table: in each part of the manual, the path of each page from the root, by its title."""
+    rows = re.findall(r"^\| ([^|]+) \| (\[.*) \|$", INDEX.read_text(), re.MULTILINE)
+    links = {part: re.findall(r"\[([^]]+)\]\(([^)]+)\)", row) for part, row in rows}
+    return {part: {title: normpath(f"docs/{path}") for title, path in pages} for part, pages in links.items()}
 
 
 def run(folder: Path, *arguments: str) -> int:
@@ -30,7 +33,7 @@ def run(folder: Path, *arguments: str) -> int:
     config = tomlkit.parse(Path(__file__).with_name("zensical.toml").read_text())
     parts = ({part: [{title: path} for title, path in pages.items()]} for part, pages in contents().items())
     config["project"]["nav"] = tomlkit.array()
-    config["project"]["nav"].extend([{"Turnwheel": "README.md"}, *parts])
+    config["project"]["nav"].extend([{"Turnwheel": "README.md"}, {"Contents": "docs/README.md"}, *parts])
     _write(folder / "zensical.toml", tomlkit.dumps(config))
     return subprocess.call([sys.executable, "-m", "zensical", *arguments], cwd=folder)
 

@@ -128,9 +128,9 @@ def test_links_lead_somewhere(page):
         assert not heading or heading in anchors(linked), f"{target}#{heading}"
 
 
-def test_the_readme_lists_every_page():
+def test_the_index_lists_every_page():
     listed = [ROOT / path for pages in site.contents().values() for path in pages.values()]
-    assert sorted(listed) == sorted(PAGES[1:])
+    assert sorted([site.INDEX, *listed]) == sorted(PAGES[1:])
 
 
 @pytest.mark.live
