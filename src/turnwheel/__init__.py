@@ -8,15 +8,25 @@ if TYPE_CHECKING:
     from turnwheel.api import *  # noqa: F403
 else:
 
+    def _api():
+        import gc
+
+        if pause := gc.isenabled():  # all that an import makes stays alive, so each collection would be for nothing
+            gc.disable()
+        try:
+            return __import__("turnwheel.api").api
+        finally:
+            if pause:
+                gc.enable()
+
     def __getattr__(name):
         if name[0].isupper() or name in ("tool", "wait", "__all__"):
-            from turnwheel import api
-
+            api = _api()
             if name in (*api.__all__, "__all__"):
-                return getattr(api, name)
+                return globals().setdefault(name, getattr(api, name))
         if name == "events":
             return __import__("turnwheel.events").events
         raise AttributeError(f"module 'turnwheel' has no attribute {name!r}")
 
     def __dir__():
-        return [*globals(), *__getattr__("__all__")]
+        return list({*globals(), *__getattr__("__all__")})

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 from turnwheel.core import events as e
 from turnwheel.core.context import TurnContext
 from turnwheel.core.control import Control
-from turnwheel.core.copies import fork
 from turnwheel.core.definition import Definition
 from turnwheel.core.ending import EndTurn
 from turnwheel.core.errors import SessionBusyError, SessionNotFoundError, TurnError, UsageError
@@ -191,6 +190,8 @@ class Session(Generic[Deps, Out]):
 
     async def fork(self, name: str | None = None, at: int | None = None) -> "Session[Deps, Out]":
         """A new session with a copy of this one's log, up to the entry whose `seq` is `at`. `name` names the branch."""
+
+        from turnwheel.core.copies import fork
 
         async def copy() -> Session[Deps, Out]:
             if self._log.store is not self._agent.store:
