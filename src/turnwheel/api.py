@@ -25,16 +25,16 @@ from turnwheel.core.store import SessionInfo, Store
 from turnwheel.core.tool import Access, Effect, Output, Tool, Touched
 from turnwheel.core.topics import Topic
 from turnwheel.core.turn import Turn
-from turnwheel.extensions.code.settings import Code
-from turnwheel.extensions.context.settings import Context
-from turnwheel.extensions.finishing.settings import DoneCheck, KeepWorking
-from turnwheel.extensions.hooks.settings import Hook
-from turnwheel.extensions.mcp.settings import McpServer, OAuth
-from turnwheel.extensions.orchestrator.settings import Orchestrator
-from turnwheel.extensions.packs.settings import Packs
-from turnwheel.extensions.permissions.settings import Permissions
-from turnwheel.extensions.team.settings import Member, Team
-from turnwheel.extensions.telemetry.settings import Telemetry
+from turnwheel.extensions.code import Code
+from turnwheel.extensions.context import Context
+from turnwheel.extensions.finishing import DoneCheck, KeepWorking
+from turnwheel.extensions.hooks import Hook
+from turnwheel.extensions.mcp import McpServer, OAuth
+from turnwheel.extensions.orchestrator import Orchestrator
+from turnwheel.extensions.packs import Packs
+from turnwheel.extensions.permissions import Permissions
+from turnwheel.extensions.team import Member, Team
+from turnwheel.extensions.telemetry import Telemetry
 from turnwheel.models.config import Model
 from turnwheel.tools.function import tool
 

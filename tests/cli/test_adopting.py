@@ -8,7 +8,7 @@ import pytest
 from helpers import collect, of_type, shell
 
 from turnwheel.cli.shortcuts import Shortcut
-from turnwheel.extensions.hooks.settings import Hook
+from turnwheel.extensions.hooks import Hook
 from turnwheel.manifest.claude import read_settings, rules_of
 from turnwheel.testing import call
 from turnwheel.tools.outside_tool import legal_name

@@ -16,16 +16,16 @@ from turnwheel.core.model import DEFAULT_MODEL, ModelClient
 from turnwheel.core.settings import HARMLESS, Declared, Key, Limits, Settings, keys_of
 from turnwheel.core.store import Store
 from turnwheel.core.tool import Tool
-from turnwheel.extensions.code.settings import Code
-from turnwheel.extensions.context.settings import Context
-from turnwheel.extensions.finishing.settings import DoneCheck, KeepWorking
-from turnwheel.extensions.hooks.settings import Hook, HookTable, hooks_by_event
-from turnwheel.extensions.mcp.settings import McpServer
-from turnwheel.extensions.orchestrator.settings import Orchestrator
-from turnwheel.extensions.packs.settings import Packs
-from turnwheel.extensions.permissions.settings import Permissions
-from turnwheel.extensions.team.settings import Member, Team
-from turnwheel.extensions.telemetry.settings import Telemetry
+from turnwheel.extensions.code import Code
+from turnwheel.extensions.context import Context
+from turnwheel.extensions.finishing import DoneCheck, KeepWorking
+from turnwheel.extensions.hooks import Hook, HookTable, hooks_by_event
+from turnwheel.extensions.mcp import McpServer
+from turnwheel.extensions.orchestrator import Orchestrator
+from turnwheel.extensions.packs import Packs
+from turnwheel.extensions.permissions import Permissions
+from turnwheel.extensions.team import Member, Team
+from turnwheel.extensions.telemetry import Telemetry
 from turnwheel.models.config import Model
 from turnwheel.stores import open_store
 from turnwheel.stores.memory import MemoryStore

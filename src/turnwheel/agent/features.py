@@ -14,7 +14,7 @@ from turnwheel.extensions.budget.extension import Budget
 from turnwheel.extensions.context.compaction import Compaction
 from turnwheel.extensions.context.seeding import Seeding
 from turnwheel.extensions.leases import Leases
-from turnwheel.extensions.orchestrator.settings import Orchestrator
+from turnwheel.extensions.orchestrator import Orchestrator
 from turnwheel.extensions.permissions.policy import Policy, RuleNames
 from turnwheel.extensions.prompt_watch import PromptWatch
 from turnwheel.extensions.repairs.circles import Circles

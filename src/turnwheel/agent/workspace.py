@@ -16,8 +16,8 @@ from turnwheel.core.extension import Extension
 from turnwheel.core.store import Store
 from turnwheel.core.text import closest
 from turnwheel.extensions.packs.extension import PackShelf
+from turnwheel.extensions.permissions import READING_MODES, Permissions, Rule
 from turnwheel.extensions.permissions.rules import WRITERS
-from turnwheel.extensions.permissions.settings import READING_MODES, Permissions, Rule
 from turnwheel.extensions.permissions.situation import Situation
 from turnwheel.extensions.project.news import ProjectNews
 from turnwheel.extensions.project.opening import Project

@@ -11,8 +11,8 @@ from turnwheel.agent import Agent
 from turnwheel.cli.setup import Flags, Setup
 from turnwheel.cli.signals import on_stop_signal
 from turnwheel.core.errors import UsageError, missing_extra
-from turnwheel.extensions.permissions.settings import Mode, Permissions, stricter
-from turnwheel.extensions.telemetry.settings import CHANNEL
+from turnwheel.extensions.permissions import Mode, Permissions, stricter
+from turnwheel.extensions.telemetry import CHANNEL
 from turnwheel.manifest.home import store_path
 from turnwheel.manifest.merging import merged
 from turnwheel.manifest.schema import Table

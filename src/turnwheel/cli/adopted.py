@@ -10,7 +10,7 @@ from turnwheel.cli.shortcuts import command_files
 from turnwheel.cli.terminal import from_home
 from turnwheel.core.errors import UsageError
 from turnwheel.core.home import home
-from turnwheel.extensions.permissions.settings import Permissions
+from turnwheel.extensions.permissions import Permissions
 from turnwheel.extensions.project.instruction_files import Reader
 from turnwheel.manifest.mcp_json import MCP_FILE
 from turnwheel.manifest.merging import merged

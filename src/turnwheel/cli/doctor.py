@@ -17,8 +17,8 @@ from turnwheel.cli.session_lookup import opened_store
 from turnwheel.cli.terminal import say, show
 from turnwheel.core.errors import TurnwheelError, UsageError, missing_extra
 from turnwheel.core.secrets import Secrets
-from turnwheel.extensions.mcp.settings import McpServer
-from turnwheel.extensions.permissions.settings import Permissions
+from turnwheel.extensions.mcp import McpServer
+from turnwheel.extensions.permissions import Permissions
 from turnwheel.manifest.build import arguments_of, with_model
 from turnwheel.manifest.layers import JOINED, file_layers, notices_of
 from turnwheel.manifest.merging import merged

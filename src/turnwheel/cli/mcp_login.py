@@ -10,7 +10,7 @@ import msgspec
 from turnwheel.cli.terminal import say, show
 from turnwheel.core.errors import UsageError, missing_extra
 from turnwheel.core.secrets import Secrets
-from turnwheel.extensions.mcp.settings import McpServer
+from turnwheel.extensions.mcp import McpServer
 from turnwheel.manifest.layers import file_layers, notices_of
 from turnwheel.manifest.merging import merged
 from turnwheel.models.providers import key_variables

@@ -18,8 +18,8 @@ from turnwheel.core.home import home
 from turnwheel.core.parts import Attachment, Image, attachment_at
 from turnwheel.core.store import Store
 from turnwheel.core.variables import MAX_VARIABLE_BYTES, encode_variables
+from turnwheel.extensions.permissions import MODES, Permissions, Rule
 from turnwheel.extensions.permissions.policy import saved_approvals
-from turnwheel.extensions.permissions.settings import MODES, Permissions, Rule
 from turnwheel.extensions.permissions.situation import Situation
 from turnwheel.manifest.build import arguments_of, with_model
 from turnwheel.manifest.layers import file_layers, notices_of

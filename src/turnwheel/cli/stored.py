@@ -49,8 +49,8 @@ async def _require_fit(rule: str, question: Question, store: Store) -> None:
     from turnwheel.cli.setup import stored_agent
     from turnwheel.cli.shortcuts import rehearse
     from turnwheel.core.gate import validated
+    from turnwheel.extensions.permissions import Rule
     from turnwheel.extensions.permissions.policy import Policy
-    from turnwheel.extensions.permissions.settings import Rule
 
     Rule.parse(rule)
     async with await stored_agent(store, question.session_id) as agent:

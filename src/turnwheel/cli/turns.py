@@ -31,8 +31,8 @@ from turnwheel.core.session import Session
 from turnwheel.core.store import Store
 from turnwheel.core.text import fenced
 from turnwheel.core.turn import Turn
-from turnwheel.extensions.permissions.settings import READING_MODES
-from turnwheel.extensions.telemetry.settings import CHANNEL
+from turnwheel.extensions.permissions import READING_MODES
+from turnwheel.extensions.telemetry import CHANNEL
 from turnwheel.views.calls import CallViews
 from turnwheel.views.figures import counted
 

@@ -20,7 +20,7 @@ from turnwheel.cluster.connection import connect, lease_of, queue_of
 from turnwheel.cluster.workflow import ADVANCE, SessionWorkflow
 from turnwheel.core.errors import SessionBusyError, SessionNotFoundError, StoreError, UsageError, describe
 from turnwheel.core.store import SessionInfo
-from turnwheel.extensions.telemetry.settings import CHANNEL
+from turnwheel.extensions.telemetry import CHANNEL
 
 MAX_TURNS = 100
 _HEARTBEATS_A_LEASE = 4

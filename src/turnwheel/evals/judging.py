@@ -21,7 +21,7 @@ from turnwheel.core.text import fenced, shorten
 from turnwheel.core.threads import call_with
 from turnwheel.evals.cases import Case
 from turnwheel.evals.report import Status
-from turnwheel.extensions.finishing.settings import DoneCheck
+from turnwheel.extensions.finishing import DoneCheck
 from turnwheel.reports.recording import Recording, load
 
 _WRONG_REPLIES = ("bad_call", "context_overflow", "declined", "empty_reply", "output_cap", "unusable_reply")

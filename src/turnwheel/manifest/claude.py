@@ -10,7 +10,7 @@ from typing import Any
 
 from turnwheel.core.errors import UsageError
 from turnwheel.core.files import read_settings_file
-from turnwheel.extensions.hooks.settings import HookTable
+from turnwheel.extensions.hooks import HookTable
 from turnwheel.manifest.foreign_json import read_foreign_json
 from turnwheel.manifest.schema import Layer, Table, checked
 from turnwheel.tools.outside_tool import legal_name

@@ -7,7 +7,7 @@ from typing import Any
 
 from turnwheel.core.errors import UsageError
 from turnwheel.core.files import read_settings_file
-from turnwheel.extensions.mcp.settings import McpServer, OAuth
+from turnwheel.extensions.mcp import McpServer, OAuth
 from turnwheel.manifest.foreign_json import read_foreign_json
 from turnwheel.manifest.schema import Layer, Table, checked
 

@@ -15,8 +15,8 @@ from turnwheel.core.errors import UsageError
 from turnwheel.core.files import read_toml
 from turnwheel.core.settings import Declared, Key, Settings, keys_of
 from turnwheel.core.text import closest
-from turnwheel.extensions.finishing.settings import DoneCheck, KeepWorking
-from turnwheel.extensions.hooks.settings import HookTable
+from turnwheel.extensions.finishing import DoneCheck, KeepWorking
+from turnwheel.extensions.hooks import HookTable
 from turnwheel.models.config import Model
 
 Table = dict[str, Any]

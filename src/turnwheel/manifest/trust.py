@@ -12,8 +12,8 @@ from turnwheel.core.files import read_settings_file
 from turnwheel.core.home import home
 from turnwheel.core.settings import Settings, keys_of
 from turnwheel.core.text import stable_id
-from turnwheel.extensions.hooks.settings import Hook
-from turnwheel.extensions.mcp.settings import McpServer
+from turnwheel.extensions.hooks import Hook
+from turnwheel.extensions.mcp import McpServer
 from turnwheel.extensions.packs.pack import digest_of
 from turnwheel.manifest.schema import Layer, Manifest, Table, read_layer
 from turnwheel.workspace.disk import write_atomically

@@ -14,7 +14,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from turnwheel.agent import Agent
 from turnwheel.core.errors import TurnwheelError, UsageError
-from turnwheel.extensions.telemetry.settings import CHANNEL
+from turnwheel.extensions.telemetry import CHANNEL
 from turnwheel.serve import page
 from turnwheel.serve.a2a import routes as a2a
 from turnwheel.serve.api import routes as api

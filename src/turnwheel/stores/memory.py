@@ -4,7 +4,6 @@ import bisect
 import copy
 import functools
 import threading
-import weakref
 from collections import Counter
 from collections.abc import Collection, Sequence
 from decimal import Decimal
@@ -29,10 +28,9 @@ from turnwheel.core.store import (
     Summary,
     blob_id,
 )
-from turnwheel.stores import notes
 
 if TYPE_CHECKING:
-    from sqlite3 import Connection
+    from turnwheel.stores.notes import NotesInMemory
 
 
 class _Session(Struct):
@@ -195,25 +193,22 @@ class MemoryStore(Store):
             del values[key]
 
     @functools.cached_property
-    def _notes(self) -> "Connection":
-        import sqlite3
+    def _notes(self) -> "NotesInMemory":
+        from turnwheel.stores.notes import NotesInMemory
 
-        db = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
-        weakref.finalize(self, db.close)
-        db.execute(notes.SCHEMA)
-        return db
+        return NotesInMemory()
 
     async def notes(self, scope: str, query: str | None, limit: int) -> list[Note]:
         with self._lock:
-            return notes.find(self._notes, scope, query, limit)
+            return self._notes.find(scope, query, limit)
 
     async def add_note(self, scope: str, note: Note) -> None:
         with self._lock:
-            notes.add(self._notes, scope, note)
+            self._notes.add(scope, note)
 
     async def remove_note(self, scope: str, note_id: str) -> bool:
         with self._lock:
-            return notes.remove(self._notes, scope, note_id)
+            return self._notes.remove(scope, note_id)
 
     async def spent(self, day: str) -> Spend:
         return self._days.get(day, Spend())

@@ -1,12 +1,12 @@
 """Notes with full-text ranking, in any SQLite connection."""
 
 import re
-from typing import TYPE_CHECKING
+import sqlite3
+import weakref
+from functools import partial
+from sqlite3 import Connection
 
 from turnwheel.core.store import Note
-
-if TYPE_CHECKING:
-    from sqlite3 import Connection
 
 SCHEMA = (
     "CREATE VIRTUAL TABLE notes USING fts5(text, scope UNINDEXED, id UNINDEXED, "
@@ -23,16 +23,16 @@ _COMMON = frozenset(
 )
 
 
-def add(db: "Connection", scope: str, note: Note) -> None:
+def add(db: Connection, scope: str, note: Note) -> None:
     remove(db, scope, note.id)
     db.execute("INSERT INTO notes VALUES (?, ?, ?)", (note.text, scope, note.id))
 
 
-def remove(db: "Connection", scope: str, note_id: str) -> bool:
+def remove(db: Connection, scope: str, note_id: str) -> bool:
     return db.execute("DELETE FROM notes WHERE scope = ? AND id = ?", (scope, note_id)).rowcount > 0
 
 
-def find(db: "Connection", scope: str, query: str | None, limit: int) -> list[Note]:
+def find(db: Connection, scope: str, query: str | None, limit: int) -> list[Note]:
     if query is None:
         rows = db.execute("SELECT id, text FROM notes WHERE scope = ? ORDER BY rowid LIMIT ?", (scope, limit))
         return [Note(*row) for row in rows]
@@ -45,3 +45,11 @@ def find(db: "Connection", scope: str, query: str | None, limit: int) -> list[No
 def query_words(query: str) -> list[str]:
     """Those that are worth searching for, as letters and digits only."""
     return [word for word in dict.fromkeys(re.findall(r"[^\W_]+", query[:4000].lower())) if word not in _COMMON][:64]
+
+
+class NotesInMemory:
+    def __init__(self) -> None:
+        db = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
+        weakref.finalize(self, db.close)
+        db.execute(SCHEMA)
+        self.find, self.add, self.remove = partial(find, db), partial(add, db), partial(remove, db)

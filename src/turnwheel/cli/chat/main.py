@@ -23,7 +23,7 @@ from turnwheel.cli.terminal import from_home
 from turnwheel.cli.turns import EXIT_STATUS
 from turnwheel.core.copies import fork
 from turnwheel.core.store import SessionInfo
-from turnwheel.extensions.telemetry.settings import CHANNEL
+from turnwheel.extensions.telemetry import CHANNEL
 
 _SUSPENDED = EXIT_STATUS["suspended"]
 

@@ -14,7 +14,7 @@ from turnwheel.cli.turns import CARRY_OUT
 from turnwheel.core import events as e
 from turnwheel.core.errors import UsageError
 from turnwheel.core.model import DEFAULT_MODEL
-from turnwheel.extensions.permissions.settings import READING_MODES
+from turnwheel.extensions.permissions import READING_MODES
 from turnwheel.manifest.merging import merged
 from turnwheel.manifest.schema import Table
 from turnwheel.tools.shell import Shell

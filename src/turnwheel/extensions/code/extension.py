@@ -17,11 +17,10 @@ from turnwheel.core.parts import Text, ToolCall
 from turnwheel.core.text import FENCE_INSTRUCTIONS, fenced, shorten
 from turnwheel.core.tool import Effect, Output, Tool
 from turnwheel.core.topics import TURNWHEEL, Topic
-from turnwheel.extensions.code import prompt
+from turnwheel.extensions.code import Code, prompt
 from turnwheel.extensions.code.blocks import Block, read_reply
 from turnwheel.extensions.code.functions import Live
 from turnwheel.extensions.code.script import RUN_CODE, VARIABLES, Given, Script, given_variables
-from turnwheel.extensions.code.settings import Code
 from turnwheel.extensions.code.values import shown
 from turnwheel.extensions.code.variables import Variables
 from turnwheel.tools.function import FunctionTool

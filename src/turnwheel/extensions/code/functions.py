@@ -13,9 +13,9 @@ from turnwheel.core.errors import ToolError
 from turnwheel.core.events import ToolFinished
 from turnwheel.core.outputs import whole_output
 from turnwheel.core.parts import ToolCall
+from turnwheel.extensions.code import Code
 from turnwheel.extensions.code.prompt import python_name
 from turnwheel.extensions.code.script import RUN_CODE, Script
-from turnwheel.extensions.code.settings import Code
 from turnwheel.extensions.code.values import as_answer, as_value
 from turnwheel.tools.interpreter import AbortError, Host, ScriptError
 

@@ -9,7 +9,7 @@ from typing import Any
 from turnwheel.core.settings import Limits
 from turnwheel.core.text import shorten
 from turnwheel.core.tool import Tool
-from turnwheel.extensions.code.settings import Code
+from turnwheel.extensions.code import Code
 from turnwheel.tools.interpreter import MODULES
 
 _TYPES = {"string": "str", "integer": "int", "number": "float", "boolean": "bool", "object": "dict", "null": "None"}

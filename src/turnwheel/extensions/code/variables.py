@@ -15,9 +15,9 @@ from turnwheel.core.context import TurnContext
 from turnwheel.core.events import Record
 from turnwheel.core.state import State
 from turnwheel.core.transitions import apply
+from turnwheel.extensions.code import Code
 from turnwheel.extensions.code.functions import Functions, Recorded
 from turnwheel.extensions.code.script import SCRIPTS, Given, Script
-from turnwheel.extensions.code.settings import Code
 from turnwheel.tools.interpreter import AbortError, Interpreter, Namespace, Ran
 
 MAX_WAITING_PROCESSES = 16

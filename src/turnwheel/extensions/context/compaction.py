@@ -13,7 +13,7 @@ from turnwheel.core.model import ModelError, Reply, Request
 from turnwheel.core.text import BYTES_PER_TOKEN
 from turnwheel.core.topics import COMPACTION, WINDOW
 from turnwheel.core.transitions import COMPACTED
-from turnwheel.extensions.context.settings import Context
+from turnwheel.extensions.context import Context
 
 # Shares of the space for history, which is the input budget less the instructions and tools
 ONE_STEPS_RESULTS = 0.35

@@ -6,9 +6,8 @@ from turnwheel.core.errors import StoreError, describe, log_bug
 from turnwheel.core.extension import Deny
 from turnwheel.core.history import Item, broken_pair, estimate_item
 from turnwheel.core.text import estimate_tokens
-from turnwheel.extensions.context import summaries
+from turnwheel.extensions.context import Context, summaries
 from turnwheel.extensions.context.cutting import Cut, Room, cut
-from turnwheel.extensions.context.settings import Context
 
 # Shares of the space for history, which is the input budget less the instructions and tools
 RECENT, LAST_STEP, PINNED, SUMMARY = 0.25, 0.6, 0.5, 0.15

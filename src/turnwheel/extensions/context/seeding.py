@@ -8,7 +8,7 @@ from turnwheel.core.errors import StoreError, describe, log_bug
 from turnwheel.core.extension import Extension
 from turnwheel.core.history import Item, estimate_item
 from turnwheel.core.parts import Text
-from turnwheel.extensions.context.settings import Context
+from turnwheel.extensions.context import Context
 
 SHARE = 0.1
 TRIM_UP_TO = 1.1

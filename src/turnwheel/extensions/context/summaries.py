@@ -16,7 +16,7 @@ from turnwheel.core.text import BYTES_PER_TOKEN, estimate_tokens, fenced, one_li
 from turnwheel.core.threads import call_with
 from turnwheel.core.topics import PLAN
 from turnwheel.core.transitions import SUMMARY_HEADING
-from turnwheel.extensions.context.settings import Context
+from turnwheel.extensions.context import Context
 
 _ITEM_CHARS = 2000
 _UNKNOWN_ROOM = 100_000  # tokens, for a summariser whose window is not known

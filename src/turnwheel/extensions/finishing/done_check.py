@@ -9,7 +9,7 @@ from turnwheel.core.ending import Ending, EndTurn
 from turnwheel.core.extension import Extension
 from turnwheel.core.text import fenced
 from turnwheel.core.topics import TURNWHEEL, Topic
-from turnwheel.extensions.finishing.settings import DoneCheck
+from turnwheel.extensions.finishing import DoneCheck
 from turnwheel.tools.launching import Launcher
 
 _NAME = "done_check"

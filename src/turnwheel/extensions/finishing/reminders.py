@@ -4,7 +4,7 @@ import re
 
 from turnwheel.core.context import TurnContext
 from turnwheel.core.extension import Extension
-from turnwheel.extensions.finishing.settings import KeepWorking
+from turnwheel.extensions.finishing import KeepWorking
 
 MAX_NUDGES = 2
 NUDGE = "You said what you would do next, but made no call. Make the call now, or give your final answer."

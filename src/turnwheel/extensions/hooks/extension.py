@@ -17,9 +17,8 @@ from turnwheel.core.model import ModelError, Reply, Request
 from turnwheel.core.parts import Text
 from turnwheel.core.secrets import Secrets
 from turnwheel.core.topics import TURNWHEEL, Topic
-from turnwheel.extensions.hooks import claude
+from turnwheel.extensions.hooks import Hook, claude
 from turnwheel.extensions.hooks.running import Said, run_hook
-from turnwheel.extensions.hooks.settings import Hook
 from turnwheel.workspace.commands import Commands
 
 _TOPIC = Topic("hooks", owner=TURNWHEEL)

@@ -15,7 +15,7 @@ from turnwheel.core.errors import describe
 from turnwheel.core.secrets import Secrets
 from turnwheel.core.text import shorten
 from turnwheel.core.threads import call_user_function, is_async_callable
-from turnwheel.extensions.hooks.settings import Hook
+from turnwheel.extensions.hooks import Hook
 from turnwheel.workspace.commands import Commands
 from turnwheel.workspace.output_buffer import KEPT_BYTES
 

@@ -15,9 +15,9 @@ from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFou
 
 from turnwheel.core.errors import ToolError, UsageError, describe
 from turnwheel.core.text import one_line, shorten
+from turnwheel.extensions.mcp import McpServer
 from turnwheel.extensions.mcp.exchange import Exchange, Replies
 from turnwheel.extensions.mcp.link import Link
-from turnwheel.extensions.mcp.settings import McpServer
 from turnwheel.extensions.mcp.transport import Transport
 
 MAX_LISTED = 5000

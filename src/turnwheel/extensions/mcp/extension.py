@@ -18,7 +18,7 @@ from turnwheel.core.parts import by_kind
 from turnwheel.core.text import shorten
 from turnwheel.core.tool import Access, Effect, Output, Tool
 from turnwheel.core.topics import TURNWHEEL, Topic
-from turnwheel.extensions.mcp.settings import McpServer
+from turnwheel.extensions.mcp import McpServer
 from turnwheel.tools.function import tool
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ from mcp.client import oauth as sdk
 from turnwheel.core.errors import UsageError
 from turnwheel.core.files import read_settings_file
 from turnwheel.core.secrets import Secrets
-from turnwheel.extensions.mcp.settings import McpServer, OAuth, token_folder
+from turnwheel.extensions.mcp import McpServer, OAuth, token_folder
 from turnwheel.models.placeholders import expanded
 
 _USER = "local"

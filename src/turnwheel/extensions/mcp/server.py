@@ -13,10 +13,10 @@ from turnwheel.core.errors import ToolError, UsageError
 from turnwheel.core.parts import ToolSpec
 from turnwheel.core.secrets import Secrets
 from turnwheel.core.tool import Output, Tool
+from turnwheel.extensions.mcp import McpServer
 from turnwheel.extensions.mcp.adapter import McpTool
 from turnwheel.extensions.mcp.connection import Connection
 from turnwheel.extensions.mcp.resources import ListResources, ReadResource
-from turnwheel.extensions.mcp.settings import McpServer
 from turnwheel.extensions.mcp.transport import Transport
 
 BRIEF_WAIT_SECONDS = 1.0

@@ -20,8 +20,8 @@ from mcp_types.methods import validate_server_result
 
 from turnwheel.core.secrets import Secrets
 from turnwheel.core.text import shorten
+from turnwheel.extensions.mcp import McpServer
 from turnwheel.extensions.mcp.oauth import Login
-from turnwheel.extensions.mcp.settings import McpServer
 from turnwheel.models.placeholders import expanded
 
 MAX_EVENT_BYTES = 64 * 2**20

@@ -18,8 +18,7 @@ from turnwheel.core.parts import Text, ToolCall
 from turnwheel.core.text import new_id
 from turnwheel.core.tool import Effect, Tool
 from turnwheel.core.topics import TURNWHEEL, Topic
-from turnwheel.extensions.orchestrator import script
-from turnwheel.extensions.orchestrator.settings import Orchestrator
+from turnwheel.extensions.orchestrator import Orchestrator, script
 from turnwheel.extensions.orchestrator.versions import MAX_FAILURES, Versions, check_source
 from turnwheel.tools.function import FunctionTool
 from turnwheel.tools.interpreter import AbortError, Interpreter, require_interpreter

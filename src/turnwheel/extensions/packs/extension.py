@@ -14,9 +14,9 @@ from turnwheel.core.text import shorten
 from turnwheel.core.threads import start_thread
 from turnwheel.core.tool import Effect, Tool
 from turnwheel.core.topics import TURNWHEEL, Topic
+from turnwheel.extensions.packs import Packs
 from turnwheel.extensions.packs.lock import require_pinned
 from turnwheel.extensions.packs.pack import Pack, PackTool, read_manifest, read_pack
-from turnwheel.extensions.packs.settings import Packs
 from turnwheel.extensions.packs.tools import Executable, Module
 from turnwheel.extensions.packs.wasi import Grant
 from turnwheel.tools.function import tool

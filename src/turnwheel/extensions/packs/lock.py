@@ -5,8 +5,8 @@ from pathlib import Path
 
 from turnwheel.core.errors import UsageError
 from turnwheel.core.files import read_settings_file
+from turnwheel.extensions.packs import LOCK_FILE
 from turnwheel.extensions.packs.pack import Pack
-from turnwheel.extensions.packs.settings import LOCK_FILE
 from turnwheel.workspace.disk import write_atomically
 
 _HEADING = "# Written by Turnwheel. To accept a pack that has changed, delete its line.\n"

@@ -12,8 +12,8 @@ from turnwheel.core.context import TurnContext
 from turnwheel.core.errors import UsageError
 from turnwheel.core.extension import Ask, Call, Deny
 from turnwheel.core.tool import READING_EFFECTS, Effect, Touched
+from turnwheel.extensions.permissions import READING_MODES, Permissions, Rule
 from turnwheel.extensions.permissions.rules import RUNNER, WRITERS, Rules, touched_by, wider_rule
-from turnwheel.extensions.permissions.settings import READING_MODES, Permissions, Rule
 from turnwheel.net.hosts import Host
 from turnwheel.workspace.paths import Bounds, PathPattern, first_match
 from turnwheel.workspace.shell_syntax import Script, parse_script

@@ -12,7 +12,7 @@ from turnwheel.core.events import Answer
 from turnwheel.core.extension import Ask, BuiltIn, Call, Extension, Verdict
 from turnwheel.core.store import Store
 from turnwheel.core.tool import Access
-from turnwheel.extensions.permissions.settings import EFFECT, READING_MODES, Permissions, Rule
+from turnwheel.extensions.permissions import EFFECT, READING_MODES, Permissions, Rule
 
 if TYPE_CHECKING:
     from turnwheel.extensions.permissions.judge import Judge

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from turnwheel.core.extension import Call
 from turnwheel.core.tool import Touched
+from turnwheel.extensions.permissions import EFFECT, Rule
 from turnwheel.extensions.permissions.commands import CommandPattern
-from turnwheel.extensions.permissions.settings import EFFECT, Rule
 from turnwheel.tools.function import parse_effects
 from turnwheel.workspace.paths import PathPattern
 from turnwheel.workspace.shell_syntax import Script, Word, parse_script

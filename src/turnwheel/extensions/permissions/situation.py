@@ -11,7 +11,7 @@ from turnwheel.core.ending import Ending
 from turnwheel.core.errors import UsageError
 from turnwheel.core.extension import BuiltIn
 from turnwheel.core.files import read_settings_file
-from turnwheel.extensions.permissions.settings import Permissions
+from turnwheel.extensions.permissions import Permissions
 from turnwheel.workspace.folder import Folder
 from turnwheel.workspace.sandbox.confine import Sandbox
 

@@ -21,9 +21,9 @@ from turnwheel.core.text import one_line, shorten, stable_id
 from turnwheel.core.tool import Access, Tool
 from turnwheel.core.topics import TURNWHEEL, Topic
 from turnwheel.core.variables import encode_variables
+from turnwheel.extensions.team import Team
 from turnwheel.extensions.team.job import Worker
 from turnwheel.extensions.team.running_children import RunningChildren
-from turnwheel.extensions.team.settings import Team
 from turnwheel.tools.function import FunctionTool
 
 COPY = ""

@@ -20,9 +20,9 @@ from turnwheel.core.text import stable_id
 from turnwheel.core.threads import first_of
 from turnwheel.core.tool import Effect
 from turnwheel.core.topics import REMOTE_TASKS
+from turnwheel.extensions.team import Member
 from turnwheel.extensions.team.job import Job, Worker
 from turnwheel.extensions.team.member_error import MemberError
-from turnwheel.extensions.team.settings import Member
 from turnwheel.extensions.team.spending import Spent, charge
 from turnwheel.models.placeholders import secrets_in
 

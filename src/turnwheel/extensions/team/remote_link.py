@@ -21,8 +21,8 @@ from turnwheel.core import events as e
 from turnwheel.core.errors import UsageError
 from turnwheel.core.outputs import head_and_tail
 from turnwheel.core.text import shorten
+from turnwheel.extensions.team import Member
 from turnwheel.extensions.team.member_error import MemberError
-from turnwheel.extensions.team.settings import Member
 from turnwheel.extensions.team.spending import Spent
 from turnwheel.models.placeholders import expanded
 from turnwheel.net.routes import RouteError, proxy_for, tls_context

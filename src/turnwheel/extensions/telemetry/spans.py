@@ -19,9 +19,8 @@ from turnwheel.core.parts import Text, ToolCall, Usage
 from turnwheel.core.store import Store
 from turnwheel.core.text import shorten, valid_text
 from turnwheel.core.tool import Output
-from turnwheel.extensions.telemetry import content, records
+from turnwheel.extensions.telemetry import CHANNEL, Telemetry, content, records
 from turnwheel.extensions.telemetry.pipeline import Pipeline
-from turnwheel.extensions.telemetry.settings import CHANNEL, Telemetry
 from turnwheel.extensions.telemetry.store_metrics import StoreMetrics
 from turnwheel.models.providers import PROVIDERS
 

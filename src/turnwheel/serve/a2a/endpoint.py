@@ -23,7 +23,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from turnwheel.core.errors import TurnwheelError
-from turnwheel.extensions.telemetry.settings import CHANNEL
+from turnwheel.extensions.telemetry import CHANNEL
 from turnwheel.serve.a2a.conversion import Shaper, incoming, nanoseconds, state_of
 from turnwheel.serve.a2a.operations import Found, TaskOperations, WrongStateError
 from turnwheel.serve.a2a.tasks import Task

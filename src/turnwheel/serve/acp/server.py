@@ -17,7 +17,7 @@ from turnwheel import __version__
 from turnwheel.core.errors import SessionNotFoundError, TurnwheelError, UsageError
 from turnwheel.core.parts import Usage
 from turnwheel.core.store import Selection, Store
-from turnwheel.extensions.permissions.settings import MODES
+from turnwheel.extensions.permissions import MODES
 from turnwheel.net.jsonlines import JsonLines
 from turnwheel.serve.acp.content import prompt_of, servers_of
 from turnwheel.serve.acp.session import OpenSession, Recipe, stop_reason

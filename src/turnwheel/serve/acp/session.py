@@ -23,7 +23,7 @@ from turnwheel.core.prompts import Prompt, parts_of
 from turnwheel.core.session import Session
 from turnwheel.core.tool import Workspace
 from turnwheel.core.turn import Turn
-from turnwheel.extensions.permissions.settings import Mode
+from turnwheel.extensions.permissions import Mode
 from turnwheel.serve.acp.calls import changes, described, output_content
 from turnwheel.serve.acp.updates import Updates, said
 
