@@ -59,7 +59,7 @@ class Faulty:
 
 
 class FaultyMemory(Faulty, MemoryStore):
-    pass
+    waits = True
 
 
 class World:

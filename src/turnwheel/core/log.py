@@ -129,18 +129,20 @@ class Log:
         """`append` without keywords and stars, which cost more than the rest of a call."""
         if not (entries or consume):
             return []
-        await self._order.acquire()  # `async with` costs two more coroutines, and each step comes here five times
+        store, state = self.store, self.state
+        if store.waits:
+            await self._order.acquire()  # `async with` costs two more coroutines, and each step comes here five times
         try:
             if self._token is None:
                 raise StaleWriteError(self.id)
-            state, now, stamped = self.state, time.time(), []
-            turn_id, seq = turn_id or (state.turn.id if state.turn else ""), state.seq
+            stamped, seq, now = [], state.seq, time.time()
+            turn_id = turn_id or (state.turn.id if state.turn else "")
             for entry in entries:
                 seq += 1
                 if type(entry) is Record and not entry.owner:  # or it would be read as one of format 1
                     entry = replace(entry, owner=USER)  # noqa: PLW2901
                 stamped.append(replace(self.secrets.clean(entry), session_id=self.id, turn_id=turn_id, seq=seq, at=now))
-            await self.store.append(
+            await store.append(
                 self.id,
                 self._token,
                 stamped,
@@ -152,11 +154,12 @@ class Log:
             for entry in stamped:
                 apply(state, entry)
                 self.feed.publish(entry)
-            if stamped and self.store.can_go_back:
+            if store.can_go_back and stamped:
                 self._unconfirmed = stamped[-1:]
             return stamped
         finally:
-            self._order.release()
+            if store.waits:
+                self._order.release()
 
     def publish(self, delta: Delta) -> None:
         self.feed.publish(delta)

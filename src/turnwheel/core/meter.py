@@ -38,6 +38,11 @@ class Meter(Struct):
     def committed_usd(self) -> Decimal:
         return (self.cost_usd or 0) + self.reserved_usd
 
+    def __add__(self, other: "Meter") -> "Meter":
+        costs = [each for each in (self.cost_usd, other.cost_usd) if each is not None]
+        tokens, usd = self.reserved_tokens + other.reserved_tokens, self.reserved_usd + other.reserved_usd
+        return Meter(self.usage + other.usage, sum(costs, Decimal(0)) if costs else None, tokens, usd)
+
     def reserve(self, started: ModelStarted) -> None:
         self.reserved_tokens += started.reserved_tokens
         if started.reserved_usd:

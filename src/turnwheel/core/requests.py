@@ -65,7 +65,7 @@ async def refuse_any_input(turn: TurnContext) -> bool:
 
 
 def call_model(turn: TurnContext, request: Request) -> Awaitable[Reply]:
-    return _Onward(turn, 0).proceed(request)
+    return _Onward(turn, 0)(request)
 
 
 class _Onward(msgspec.Struct):
@@ -74,11 +74,11 @@ class _Onward(msgspec.Struct):
     turn: TurnContext
     index: int
 
-    def proceed(self, request: Request) -> Awaitable[Reply]:
+    def __call__(self, request: Request) -> Awaitable[Reply]:
         turn, extensions = self.turn, self.turn.seams.around_model
         if self.index == len(extensions):
             return _attempt(turn, request)
-        return extensions[self.index].around_model(turn, request, _Onward(turn, self.index + 1).proceed)
+        return extensions[self.index].around_model(turn, request, _Onward(turn, self.index + 1))
 
 
 async def _attempt(turn: TurnContext, request: Request) -> Reply:

@@ -42,6 +42,9 @@ class Runtime:
         """It belongs to the process that this one was forked from."""
         return self._process != os.getpid()
 
+    def _is_open(self) -> bool:
+        return not self.closing
+
     def require_open(self) -> None:
         if self.closed.done() or self.loop.is_closed():
             raise UsageError("The agent of this session has been closed. Use a session inside `async with agent:`.")
@@ -73,7 +76,7 @@ class Runtime:
         runner = self._runners.get(key)
         if runner is None:
             log = Log(agent.store, info.id, self.agent.secrets)
-            runner = self._runners[key] = Runner(self.agent, log, self._running, lambda: not self.closing)
+            runner = self._runners[key] = Runner(self.agent, log, self._running, self._is_open)
             self._recent.append(runner)
         await runner.log.refresh()
         kept_for, kept = self.deps.get(info.id, (None, None))

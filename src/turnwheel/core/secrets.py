@@ -59,7 +59,11 @@ class Secrets:
     def clean(self, record: S) -> S:
         """A record with no key and no invalid text anywhere in it."""
         try:
-            if not any(map(_encode(record).count, self._signs)):  # `in` first tries bytes as a number, and raises
+            encoded = _encode(record)
+            for sign in self._signs:
+                if encoded.find(sign) >= 0:  # `in` first tries bytes as a number, and raises
+                    break
+            else:
                 return record
         except UnicodeEncodeError:
             pass

@@ -184,7 +184,8 @@ class State(Struct):
     """The turn that each input went to."""
     unsent: tuple[e.Message, ...] = ()
     """Inputs that no request has carried. A turn that was cut short may have left some that nothing has checked."""
-    meter: Meter = field(default_factory=Meter)
+    earlier_meter: Meter | None = None
+    """Of the turns before `turn`, rewound ones too."""
     attempts: dict[int, e.ModelStarted] = {}
     """Attempts that have not finished."""
     last_count: e.ModelFinished | None = None
@@ -209,6 +210,13 @@ class State(Struct):
     checkpoints: dict[int, Checkpoint] = {}
     latest_turn: Checkpoint | None = None
     """The start of the latest turn that has not been rewound."""
+
+    @property
+    def meter(self) -> Meter:
+        """Of the whole session."""
+        if self.turn and self.earlier_meter:
+            return self.earlier_meter + self.turn.meter
+        return self.turn.meter if self.turn else self.earlier_meter or Meter()
 
     @property
     def activity(self) -> Activity:

@@ -164,6 +164,8 @@ class Store(ABC):
     """With none, other processes poll for entries and get no deltas."""
     can_go_back = False
     """It may lose its latest writes while it is in use, as in a failover to a standby that lags."""
+    waits = True
+    """Other tasks may run during a call to it."""
     forgets: bool = False
     """It keeps a session only until its turn has ended."""
 

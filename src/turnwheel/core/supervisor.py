@@ -83,11 +83,13 @@ async def _settled(turn: TurnContext, work: Callable[[], Awaitable[Ending]]) -> 
 
 async def _watch(turn: TurnContext, work: "asyncio.Task[Ending]") -> None:
     """Wait until the work ends or has to."""
-    await _attend(turn, lambda: work.done() or turn.stopping is not None)
+    while not (work.done() or turn.stopping):
+        await _attend(turn)
     if _awaits_tools(turn):
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(GRACE_SECONDS):
-                await _attend(turn, lambda: work.done() or not _awaits_tools(turn))
+                while _awaits_tools(turn) and not work.done():
+                    await _attend(turn)
 
 
 def _awaits_tools(turn: TurnContext) -> bool:
@@ -95,11 +97,10 @@ def _awaits_tools(turn: TurnContext) -> bool:
     return bool(turn.running_calls and turn.stopping and turn.stopping.pauses)
 
 
-async def _attend(turn: TurnContext, until: Callable[[], bool]) -> None:
-    while not until():
-        await turn.attention.wait()
-        turn.attention.clear()
-        await turn.read_inbox()
+async def _attend(turn: TurnContext) -> None:
+    await turn.attention.wait()
+    turn.attention.clear()
+    await turn.read_inbox()
 
 
 async def _end(turn: TurnContext, work: "asyncio.Task[Ending]") -> None:

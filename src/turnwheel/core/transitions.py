@@ -54,6 +54,7 @@ def _start_turn(state: State, entry: e.TurnStarted) -> None:
     turn = state.turn
     if turn is None or turn.id != entry.turn_id:
         agent = state.definition.agent if state.definition else None
+        _leave_turn(state)
         state.turn = TurnState(entry.turn_id, entry, last_at=entry.at, agent=agent)
         state.latest_turn = _checkpoint(state, entry)
         return
@@ -61,6 +62,11 @@ def _start_turn(state: State, entry: e.TurnStarted) -> None:
         turn.told.clear()  # whoever resumes a failed turn wants it to try again
     turn.earlier_seconds += turn.last_at - turn.started.at
     turn.started, turn.last_at, turn.result = entry, entry.at, None
+
+
+def _leave_turn(state: State) -> None:
+    if state.turn:
+        state.earlier_meter, state.turn = state.meter, None
 
 
 def _checkpoint(state: State, entry: e.Entry) -> Checkpoint:
@@ -72,7 +78,8 @@ def _rewind(state: State, entry: e.Rewound) -> None:
     if (target := state.checkpoints.get(entry.before_seq)) is None:
         return
     _checkpoint(state, entry)
-    state.history, state.latest_turn, state.turn = target.history.up_to(target.length), target.previous_turn, None
+    _leave_turn(state)
+    state.history, state.latest_turn = target.history.up_to(target.length), target.previous_turn
     state.unsent = target.unsent
     _change_prefix(state, "messages", "the session was rewound")
 
@@ -292,13 +299,11 @@ def _reserve(state: State, turn: TurnState, entry: e.ModelStarted) -> None:
     if entry.purpose == "step":
         state.unsent = ()
     turn.side_calls += entry.purpose not in OWN_PURPOSES
-    state.meter.reserve(entry)
     turn.meter.reserve(entry)
 
 
 def _settle(state: State, turn: TurnState, entry: e.ModelFinished) -> None:
     started = state.attempts.pop(entry.started_seq, None)
-    state.meter.settle(started, entry)
     turn.meter.settle(started, entry)
     if started and started.purpose == "step" and not entry.error:
         state.last_count, state.counted_at = entry, None

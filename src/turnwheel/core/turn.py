@@ -83,10 +83,15 @@ class Turn(Generic[Out]):
 
     async def __aiter__(self) -> AsyncIterator[Event]:
         steers = self._sent is not None and self._sent.when == "steer"
-        cursor = self._cursor
+        cursor, log = self._cursor, self._runner.log
         while True:
-            earlier = cursor
-            events, cursor = await on_loop(self._loop, self._next_events(earlier))
+            earlier, events = cursor, None
+            if log.owned and asyncio.get_running_loop() is self._loop:  # so the feed alone will do, as in most steps
+                if cursor.position == log.feed.end:
+                    await log.feed.changed()
+                events, cursor = log.feed.since(cursor.position), log.cursor
+            if not events:
+                events, cursor = await on_loop(self._loop, self._next_events(earlier))
             for event in (rest := iter(events)):
                 if type(event) is Result:
                     in_feed = earlier.position >= 0 and cursor.position - earlier.position == len(events)
@@ -108,8 +113,6 @@ class Turn(Generic[Out]):
     async def _next_events(self, cursor: Cursor) -> tuple[list[Event], Cursor]:
         log = self._runner.log
         while True:
-            if log.owned and cursor.position == log.feed.end:  # as it is once in each step
-                await log.feed.changed()
             events, cursor = await log.read_from(cursor)
             if events:
                 return events, cursor

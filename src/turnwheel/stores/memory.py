@@ -53,6 +53,8 @@ class _Sessions(dict[str, _Session]):
 
 
 class MemoryStore(Store):
+    waits = False
+
     def __init__(self) -> None:
         self._sessions = _Sessions()
         self._with_mail: set[str] = set()

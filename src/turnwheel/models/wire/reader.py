@@ -111,9 +111,8 @@ def as_text(value: object) -> str:
 
 def count(fields: object, key: str) -> int:
     """A token count that may be missing, null or not a number."""
-    if not (isinstance(fields, dict) and (value := fields.get(key))):
-        return 0
-    return int(value) if type(value) in _NUMBERS and 0 < value < 2**40 else 0
+    value = fields.get(key) if type(fields) is dict else None
+    return int(value) if value and type(value) in _NUMBERS and 0 < value < 2**40 else 0
 
 
 def stated_cost(usage: Json) -> Decimal | None:
