@@ -5,6 +5,7 @@ import contextlib
 import logging
 import time
 from collections.abc import Collection, Coroutine, Iterable, Sequence
+from operator import attrgetter
 from typing import Any, TypeVar
 
 from msgspec import Struct
@@ -24,6 +25,7 @@ P = TypeVar("P", bound=Part)
 
 POLL_SECONDS = 0.1
 RELAYED_POLL_SECONDS = 2.0
+_PLACE = attrgetter("seq", "at")
 _BOUNDARIES = (TurnStarted, Result, Answer)
 
 logger = logging.getLogger("turnwheel")
@@ -69,7 +71,7 @@ class Log:
             self._behind = False
             known = self._unconfirmed[:] if confirm and self.store.can_go_back else []
             entries = await self.store.read(self.id, known[0].seq - 1 if known else self.state.seq)
-            if [(each.seq, each.at) for each in entries[: len(known)]] != [(each.seq, each.at) for each in known]:
+            if known and [*map(_PLACE, entries[: len(known)])] != [*map(_PLACE, known)]:
                 self._start_again(await self.store.read(self.id), known[-1].at)
                 return
             for entry in entries:

@@ -9,6 +9,7 @@ import msgspec
 from turnwheel.core import events as e
 from turnwheel.core.context import TurnContext
 from turnwheel.core.ending import Ending, EndTurn
+from turnwheel.core.extension import Extension
 from turnwheel.core.model import ModelError, Reply, Request
 from turnwheel.core.parts import Part, Text, ToolCall
 from turnwheel.core.text import new_id, valid_text
@@ -65,20 +66,21 @@ async def refuse_any_input(turn: TurnContext) -> bool:
 
 
 def call_model(turn: TurnContext, request: Request) -> Awaitable[Reply]:
-    return _Onward(turn, 0)(request)
+    proceed: Callable[[Request], Awaitable[Reply]] = partial(_attempt, turn)
+    for extension in reversed(turn.seams.around_model):
+        proceed = _Around(extension, turn, proceed)
+    return proceed(request)
 
 
-class _Onward(msgspec.Struct):
-    """The extensions from one on, and then the model."""
+class _Around(msgspec.Struct):
+    """As a closure would do, but one object and not five, and they all live as long as the request."""
 
+    extension: Extension
     turn: TurnContext
-    index: int
+    inner: Callable[[Request], Awaitable[Reply]]
 
     def __call__(self, request: Request) -> Awaitable[Reply]:
-        turn, extensions = self.turn, self.turn.seams.around_model
-        if self.index == len(extensions):
-            return _attempt(turn, request)
-        return extensions[self.index].around_model(turn, request, _Onward(turn, self.index + 1))
+        return self.extension.around_model(self.turn, request, self.inner)
 
 
 async def _attempt(turn: TurnContext, request: Request) -> Reply:

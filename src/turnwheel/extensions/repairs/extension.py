@@ -20,7 +20,7 @@ class Repairs(Extension):
         if not request.tools or request.purpose != "step" or request.model.is_harness:
             return reply
         parts = reply.parts
-        if reply.stop == "end" and not request.text_only and not any(isinstance(part, ToolCall) for part in parts):
+        if reply.stop == "end" and not request.text_only and ToolCall not in map(type, parts):
             parts = await _with_calls_from_text(turn, request, reply)
         for index, part in enumerate(parts):
             may_be_cut = reply.stop == "length" and index == len(parts) - 1

@@ -33,12 +33,14 @@ from turnwheel.models.wire.reader import (
     citations_in,
     count,
     stated_cost,
+    tokens,
     with_citations,
 )
 from turnwheel.models.wire.transcript import Transcript, data_url, encode
 
 _ENDS = {"stop", "tool_calls", "function_call", "end_turn", "tool_use", "stop_sequence", "eos", "eos_token", "end"}
 _CUTS = {"length", "max_tokens", "model_length"}
+_COUNTS = ("prompt_tokens", "completion_tokens", "total_tokens", "prompt_cache_hit_tokens")
 _USUAL_DELTA_FIELDS = {"role", "content", "tool_calls"}
 _STANDARD_CALL_FIELDS = {"index", "id", "type", "function"}
 _IN_CONTENT = "thinking"  # Mistral's reasoning comes in no field of its own
@@ -310,13 +312,11 @@ class ChatReader(Reader):
     def _read_usage(self, counts: Json) -> None:
         """Counts are running totals, so the last value of each field is the true one."""
         known = self._counts = self._counts | {k: v for k, v in counts.items() if v} if self._counts else counts
-        input_tokens = count(known, "prompt_tokens")
+        input_tokens, output_tokens, total, cached = map(tokens, map(known.get, _COUNTS))
         # Gemini and xAI leave thinking out of `completion_tokens`, but not out of the total.
-        output_tokens = max(count(known, "completion_tokens"), count(known, "total_tokens") - input_tokens)
-        cached = written = 0
+        output_tokens, written = max(output_tokens, total - input_tokens), 0
         if details := known.get("prompt_tokens_details"):
-            cached, written = count(details, "cached_tokens"), count(details, "cache_write_tokens")
-        cached = cached or count(known, "prompt_cache_hit_tokens")
+            cached, written = count(details, "cached_tokens") or cached, count(details, "cache_write_tokens")
         self.tally.usage = Usage(input_tokens, output_tokens, cached, written) if input_tokens else None
         if (cost := stated_cost(counts)) is not None:
             self.tally.cost_usd = cost

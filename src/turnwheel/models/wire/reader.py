@@ -79,7 +79,7 @@ class Reader(ABC):
             raise _misshapen(error) from error
         finally:
             self.say = self.channel.text  # which also ends a cycle, so that the reader is freed at once
-        if self._sorter or [part for part in reply.parts if type(part) is Text and CLOSING in part.text]:
+        if self._sorter or any(map(_closes_a_thought, reply.parts)):
             if parts := with_thinking_apart(reply):
                 self.tally.notices["The server leaves reasoning in the text. It is taken as thinking."] = "repaired"
                 reply = replace(reply, parts=parts)
@@ -97,6 +97,10 @@ class Reader(ABC):
     def reply(self) -> Reply: ...
 
 
+def _closes_a_thought(part: Part) -> bool:
+    return isinstance(part, Text) and CLOSING in part.text
+
+
 def _misshapen(error: Exception) -> ModelError:
     message = f"The server's reply has the wrong shape ({error!r}). Check the provider and `base_url`."
     return ModelError("bad_response", message, retryable=True)
@@ -110,8 +114,11 @@ def as_text(value: object) -> str:
 
 
 def count(fields: object, key: str) -> int:
-    """A token count that may be missing, null or not a number."""
-    value = fields.get(key) if type(fields) is dict else None
+    return tokens(fields.get(key)) if isinstance(fields, dict) else 0
+
+
+def tokens(value: Any) -> int:
+    """A count that may be missing, null or not a number."""
     return int(value) if value and type(value) in _NUMBERS and 0 < value < 2**40 else 0
 
 
