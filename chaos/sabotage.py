@@ -53,8 +53,8 @@ BREAKS = {
     promises.one_gate: Break(
         "a script's calls are not judged",
         "core/gate.py",
-        "for extension in turn.seams.check_call:",
-        "for extension in () if call.parent_id else turn.seams.check_call:",
+        "for extension in judges:",
+        "for extension in () if call.parent_id else judges:",
     ),
 }
 

@@ -89,6 +89,15 @@ async def test_one_budget_holds_for_the_whole_tree(provider, leader):
     assert sum([(await agent.store.spent(day)).tokens for day in days]) == result.usage.total_tokens
 
 
+async def test_a_member_waits_for_what_another_has_reserved_and_may_give_back(cast, provider, leader):
+    tasks = [delegate("north", member="a"), delegate("south", member="b")]
+    cast(Go=[tasks, "Waiting.", "Thanks.", "Thanks."], north=["Nine."], south=["Ten."])
+    members = {name: Agent(provider.model(max_output_tokens=30_000)) for name in "ab"}
+    events = await collect(leader(members=members, limits={"tokens": 50_000, "daily_tokens": 10**6}).stream("Go"))
+    reserved = [each.reserved_tokens for each in of_type(events, "model_started") if each.purpose == "child"]
+    assert (events[-1].outcome, [each > 30_000 for each in reserved]) == ("completed", [True, True])
+
+
 async def test_a_child_can_do_no_more_than_its_parent(cast, provider, leader, work):
     class NoC(Extension):
         async def check_call(self, turn, call):

@@ -305,6 +305,14 @@ async def never(question):
     await asyncio.Future()
 
 
+async def test_a_lease_that_names_no_tool_is_pointed_out(provider):
+    provider.script(call("buy"), "Bought.")
+    async with Agent(provider.model(), tools=[(shop := Shop()).buy, shop.look]) as agent:
+        await (session := await agent.session()).lease(["buy", "lok"])
+        notices = [each.message async for each in await session.send("Buy.") if each.type == "notice"]
+    assert notices == ["A lease names lok, which is not a tool here. The nearest is look."]
+
+
 async def test_a_lease_expires_is_revoked_while_it_runs_and_beats_no_rule(provider):
     shop, requests = Shop(), provider.script(call("buy"), "Expired.", call("buy"), "Revoked.")
     async with Agent(provider.model(), tools=[shop.buy], permissions={"ask": ["buy"]}, on_question=never) as agent:

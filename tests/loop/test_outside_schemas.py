@@ -32,6 +32,7 @@ def nested(depth, wrap, inner):
         ({"multipleOf": Decimal("0.01")}, 0.07, 0.075, "0.075 is not a multiple of 0.01"),
         ({"pattern": r"^\p{L}+$"}, "é", "1", r'"1" does not match "^\\p{L}+$"'),
         (LETTERS, {"é": 1, "1": "a"}, {"é": "a"}, 'not of type "integer" at `$.é`'),
+        ({"pattern": r"^[a$]+\$$"}, "a$$", "a$\n", "does not match"),
         ({"pattern": r"^(?<n>\u{41})[\x{42}]$"}, "AB", "AC", "does not match"),
         (LETTERS | {"additionalProperties": False}, {"é": 1}, {"1": 1}, "'1' was unexpected"),
         (DRAFT_7 | {"items": [{"$ref": "#"}], "pattern": r"\p{L}"}, ["é"], ["1"], "does not match"),

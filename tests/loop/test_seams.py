@@ -337,3 +337,14 @@ async def test_an_extension_of_the_users_can_append_entries_and_start_a_child():
     assert (result.text, model.requests[-1].tail[-1]) == ("4.", "Say it in digits.")
     assert (await agent.store.info("second")).parent == "s"
     assert sum(each.type == "model_finished" for each in await agent.store.read("s")) == 3
+
+
+async def test_an_extension_may_set_its_instructions_as_it_opens(provider):
+    class Late(Extension):
+        async def __aenter__(self):
+            self.instructions = lambda turn: "Answer in Norwegian."
+            return self
+
+    requests = provider.script("Ja.")
+    await Agent(provider.model(), extensions=[Late()]).run("Go.")
+    assert "Answer in Norwegian." in str(requests[0].body)

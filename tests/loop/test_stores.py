@@ -16,7 +16,18 @@ import pytest
 from backends import postgres  # noqa: F401
 from helpers import collect, until
 
-from turnwheel import Agent, SessionBusyError, SessionInfo, SessionNotFoundError, StoreError, Text, tool
+from turnwheel import (
+    Agent,
+    ModelClient,
+    SessionBusyError,
+    SessionInfo,
+    SessionNotFoundError,
+    StoreError,
+    Text,
+    Usage,
+    tool,
+)
+from turnwheel import Reply as ModelReply
 from turnwheel.core.events import Notice
 from turnwheel.core.inbox import Input
 from turnwheel.core.store import Note, Selection, Shelf, Spend, Summary
@@ -180,6 +191,21 @@ async def test_a_daily_limit_waits_for_anothers_reservation_but_not_for_the_dead
         await until(lambda: len(slow.requests) == 2)
         await doomed.between_turns(lambda control: control.log.release())  # as its death would
         assert (await second.run("Go.")).error.code == "daily_tokens"
+
+
+def test_an_agent_with_a_daily_limit_serves_one_event_loop_after_another():
+    class Slow(ModelClient):
+        name, max_output_tokens = "slow", 6000
+
+        async def complete(self, request, channel):
+            await asyncio.sleep(0)  # so that the other run finds the day reserved, and waits
+            return ModelReply([Text("Done.")], usage=Usage(1, 1))
+
+    async def two_at_once():
+        return [each.text for each in await asyncio.gather(agent.run("Go."), agent.run("Go."))]
+
+    agent = Agent(Slow(), limits={"daily_tokens": 6200})
+    assert [asyncio.run(two_at_once()) for _ in range(2)] == [["Done.", "Done."]] * 2
 
 
 def test_a_forked_process_uses_connections_of_its_own_and_no_inherited_session(where):

@@ -15,6 +15,8 @@ from turnwheel.models import endpoint
 from turnwheel.net.routes import proxy_for
 
 WHOLE = STREAM_HEAD + framed(ANSWER) + framed(b"")
+GZIP_HEAD = STREAM_HEAD.replace(b"\r\n\r\n", b"\r\ncontent-encoding: gzip\r\n\r\n")
+UNENDED_GZIP = gzip.compress(ANSWER)[:-8]  # without its checksum
 
 
 def model(port, host="127.0.0.1", scheme="http", **settings):
@@ -54,7 +56,8 @@ async def test_a_broken_connection_is_retried(broken):
     [
         b"HTTP/1.0 200 OK\r\n\r\n" + ANSWER,
         b"HTTP/1.1 103 Early Hints\r\nlink: x\r\n\r\n" + WHOLE,
-        STREAM_HEAD.replace(b"\r\n\r\n", b"\r\ncontent-encoding: gzip\r\n\r\n") + framed(gzip.compress(ANSWER)),
+        GZIP_HEAD + framed(gzip.compress(ANSWER)),
+        GZIP_HEAD + framed(UNENDED_GZIP) + framed(b"\xff damage after the reply") + framed(b""),
         STREAM_HEAD + framed(ANSWER),  # and never the end of the body
     ],
 )

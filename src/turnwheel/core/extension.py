@@ -221,7 +221,14 @@ class Seams:
 
         self.all = list(extensions)
         suppliers = [*overriding("tools"), *overriding("instructions")]
-        self.supplying = [each for each in extensions if each in suppliers or isinstance(each, BuiltIn)]
+        # A user's may set `tools` or `instructions` on itself later.
+        self.supplying = [
+            each
+            for each in extensions
+            if each in suppliers
+            or isinstance(each, BuiltIn)
+            or not type(each).__module__.startswith("turnwheel.extensions.")
+        ]
         self.prepare = overriding("prepare")
         entered = overriding("__aenter__")
         self.needing_setup = [each for each in extensions if each in self.prepare or each in entered]

@@ -1,5 +1,6 @@
 """The first half of the tool path: from what the model wrote to the stored intent to run it."""
 
+from collections.abc import Sequence
 from typing import Any, cast
 
 import msgspec
@@ -9,7 +10,7 @@ from turnwheel.core.context import TurnContext
 from turnwheel.core.ending import Ending, EndTurn
 from turnwheel.core.errors import StoreError, describe, log_bug
 from turnwheel.core.events import Answer, ToolStarted
-from turnwheel.core.extension import Allow, Ask, Call, Deny, Skip, Verdict
+from turnwheel.core.extension import Allow, Ask, Call, Deny, Extension, Skip, Verdict
 from turnwheel.core.parts import ToolCall, parse_arguments
 from turnwheel.core.questions import ask, put_question
 from turnwheel.core.text import shorten
@@ -66,7 +67,7 @@ async def ask_ahead(turn: TurnContext) -> None:
         if state.parent_id is None and not (state.question or state.started):
             try:
                 call = await _rewritten(turn, _read(turn, state.call, None))
-                verdict = None if turn.approval_of(call) else await _judge(turn, call)
+                verdict = None if turn.approval_of(call) else await strictest(turn.seams.check_call, turn, call)
             except StoreError:
                 raise
             except Exception:  # noqa: BLE001 - the call will meet the same fault when it is reached
@@ -109,7 +110,7 @@ class _Approval:
 
 async def _pass(turn: TurnContext, call: Call, approval: _Approval, *, may_park: bool) -> Call | None:
     """Store the intent to run the call; or return the call to judge next, if it or the grants have changed."""
-    judged_at, verdict = turn.state.grants_seq, await _judge(turn, call)
+    judged_at, verdict = turn.state.grants_seq, await strictest(turn.seams.check_call, turn, call)
     answer = turn.approval_of(call)  # which holds even if the rules no longer ask
     if (verdict is not None or answer) and (
         chosen := await _heed(turn, call, verdict, answer, approval, may_park=may_park)
@@ -173,16 +174,12 @@ def validated(turn: TurnContext, call_id: str, tool: Tool, arguments: dict[str, 
         raise _invalid(f"The arguments do not fit {tool.name}: {error}") from error
 
 
-async def _judge(turn: TurnContext, call: Call) -> Verdict | None:
-    verdicts: list[Verdict | None] = []
-    for extension in turn.seams.check_call:
+async def strictest(judges: Sequence[Extension], turn: TurnContext, call: Call) -> Verdict | None:
+    verdicts = []
+    for extension in judges:
         if (verdict := await extension.check_call(turn, call)) is not None:
             verdicts.append(verdict)  # noqa: PERF401 - a comprehension would be one more coroutine
-    return strictest(verdicts) if verdicts else None
-
-
-def strictest(given: list[Verdict | None]) -> Verdict | None:
-    if not (verdicts := [verdict for verdict in given if verdict is not None]):
+    if not verdicts:
         return None
     if Allow() in verdicts:
         verdicts = [verdict for verdict in verdicts if not (isinstance(verdict, Ask) and verdict.by_default)]

@@ -100,6 +100,8 @@ def _shallow(value: Any, levels: int = MAX_LEVELS) -> Any:
 
 def _matches(pattern: str, text: str) -> bool:
     spelled = re.sub(r"(?<!\\)\\[ux]\{(\w+)\}", lambda code: rf"\U{code[1]:0>8}", pattern)  # `regex` has no \u{1F600}
+    # Python's `$` would let a line break through.
+    spelled = re.sub(r"(\\.|\[(?:\\.|[^]\\])*\])|\$", lambda found: found[1] or r"\Z", spelled)
     try:
         return bool(regex.search(spelled, text, timeout=MAX_SECONDS))
     except (regex.error, RecursionError, TimeoutError) as error:

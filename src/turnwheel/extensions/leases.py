@@ -17,11 +17,10 @@ class Leases(Extension):
             return None
         if holder is not turn:
             await holder.take_mail()  # which may hold a revocation
+        named = [name for lease in holder.state.leases.values() for name in lease.granted.tools]
+        await holder.warn_of_unknown(named, "A lease")
         now, known = time.time(), turn.progress.step.calls.get(call.id) if turn.progress.step else None
         endings = [(lease, lease.ended(now)) for lease in holder.state.leases.values() if lease.covers(call.name)]
-        if not endings:
-            named = (name for lease in holder.state.leases.values() for name in lease.granted.tools)
-            await holder.warn_of_unknown(named, "A lease")
         # A call that runs again after a crash was counted the first time.
         if any(not why or (why == "is used up" and known and known.started) for _, why in endings):
             return Allow()

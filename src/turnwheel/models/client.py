@@ -165,7 +165,7 @@ class HttpModel(ModelClient):
                     raise
 
     def _note_secrets(self, signed: dict[str, str], secrets: Secrets) -> None:
-        self._noted, self._noted_in = signed, secrets
+        self._noted, self._noted_in = dict(signed), secrets
         for secret in self._auth.secrets():
             secrets.add(secret)
 

@@ -5,13 +5,12 @@ which also takes over 300 ms to start. All other HTTP uses a well-kept client.
 """
 
 import asyncio
-import contextlib
 import math
 import select
 import threading
 import time
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import cast
 
 import httptools
@@ -97,17 +96,18 @@ class Connection(asyncio.BufferedProtocol):
 
     def take(self) -> bytes:
         """What has arrived of the body, and has not been taken."""
-        data = b"".join(map(self._inflated, self._pieces) if self._inflate else self._pieces)
+        data = b"".join(self._inflated(self._inflate) if self._inflate else self._pieces)
         self._pieces.clear()
         return data
 
-    def _inflated(self, piece: bytes) -> bytes:
-        assert self._inflate
-        with contextlib.suppress(zlib.error):
-            data = self._inflate.decompress(piece, _MAX_INFLATED_BYTES)
-            if not self._inflate.unconsumed_tail:
-                return data
-        raise ConnectionError("the response cannot be unpacked")
+    def _inflated(self, inflate: "zlib._Decompress") -> Iterator[bytes]:
+        try:
+            for piece in self._pieces:
+                yield inflate.decompress(piece, _MAX_INFLATED_BYTES)
+                if inflate.unconsumed_tail:
+                    raise zlib.error("compressed too well")
+        except zlib.error as error:  # what came before it may be a whole reply
+            self.complete, self._error = False, ConnectionError(f"the response cannot be unpacked ({error})")
 
     @property
     def reusable(self) -> bool:

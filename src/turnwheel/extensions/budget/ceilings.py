@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Iterator
 from decimal import Decimal
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 from msgspec import Struct, field
@@ -12,7 +12,6 @@ from msgspec import Struct, field
 from turnwheel.core.context import TurnContext
 from turnwheel.core.ending import Ending, EndTurn
 from turnwheel.core.errors import StoreError
-from turnwheel.core.extension import Extension
 from turnwheel.core.meter import Purse, today
 from turnwheel.core.model import (
     OWN_PURPOSES,
@@ -79,20 +78,21 @@ async def _will_settle(store: Store) -> bool:
     return False
 
 
-_SHARED: WeakKeyDictionary[Purse | Extension, _Queue] = WeakKeyDictionary()
-"""Those of a batch's purse, and of an agent's daily limits."""
+_BY_PURSE: WeakKeyDictionary[Purse, _Queue] = WeakKeyDictionary()
 
 
 class Place:
     """An attempt's place among those that may share a ceiling with it."""
 
-    def __init__(self, turn: TurnContext, budget: Extension) -> None:
+    def __init__(self, turn: TurnContext, of_agent: dict[object, Any]) -> None:
+        """`of_agent` is scratch space for all the turns of an open agent."""
         root = turn.ancestors[-1] if turn.ancestors else turn
         is_daily = root.limits.daily_tokens is not None or root.limits.daily_usd is not None
-        if root.purse or is_daily:
-            self._queue = _SHARED.get(root.purse or budget) or _SHARED.setdefault(root.purse or budget, _Queue())
-        else:
-            self._queue = root.scratch.get(_Queue) or root.scratch.setdefault(_Queue, _Queue())
+        if root.purse:
+            root.scratch[_Queue] = _BY_PURSE.setdefault(root.purse, _Queue())
+        elif _Queue not in root.scratch:  # where its members find it, which are agents of their own
+            root.scratch[_Queue] = of_agent.setdefault(_Queue, _Queue()) if is_daily else _Queue()
+        self._queue: _Queue = root.scratch[_Queue]
         self._turn, self._sign = turn, _Sign(turn)
 
     async def admit(self, request: Request, reserve: Callable[[Share], Awaitable[T]]) -> T:
@@ -110,6 +110,11 @@ class Place:
         self._queue.in_flight -= 1
         self._queue.settled.set()
         await self._sign.take_down()
+
+    @staticmethod
+    def used_up(ceiling: str) -> Ending:
+        message = f"What was left of {_named(ceiling)} ran out before the model said anything. Raise it and resume."
+        return Ending.because("budget_exhausted", ceiling, message)
 
     async def _share(self, request: Request) -> Share:
         turn, most = self._turn, self._turn.limits.side_calls
@@ -182,8 +187,3 @@ def _exhausted(ceiling: _Ceiling, wanted: Share) -> Ending:
         "are spent or reserved. It was not sent. Raise the limit and resume to go on."
     )
     return Ending.because("budget_exhausted", ceiling.name, message)
-
-
-def used_up(ceiling: str) -> Ending:
-    message = f"What was left of {_named(ceiling)} ran out before the model said anything. Raise it and resume."
-    return Ending.because("budget_exhausted", ceiling, message)

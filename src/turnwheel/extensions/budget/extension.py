@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from decimal import Decimal
 from functools import partial
+from typing import Any, Self
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -35,14 +36,18 @@ class _Reservation(Struct, frozen=True):
 
 
 class Budget(Extension):
+    async def __aenter__(self) -> Self:
+        self._shared: dict[object, Any] = {}  # anew, since a lock keeps to the event loop that it first waited on
+        return self
+
     async def around_model(
         self, turn: TurnContext, request: Request, proceed: Callable[[Request], Awaitable[Reply]]
     ) -> Reply:
         place = None
         if turn.limits.on_spend or turn.purse or turn.ancestors or request.purpose != "step":
-            from turnwheel.extensions.budget import ceilings
+            from turnwheel.extensions.budget.ceilings import Place
 
-            place = ceilings.Place(turn, self)
+            place = Place(turn, self._shared)
             reservation = await place.admit(request, partial(_reserve, turn, request))
         else:
             reservation = await _reserve(turn, request, share_wanted(turn, request))
@@ -50,8 +55,9 @@ class Budget(Extension):
             reply = await proceed(reservation.request)
         except (Exception, asyncio.CancelledError, EndTurn) as error:
             await _settle_failure(turn, reservation, error)
-            if isinstance(error, ModelError) and error.code == "output_cap" and (name := reservation.share.lowered_by):
-                raise EndTurn(ceilings.used_up(name)) from error
+            hit_its_cap = isinstance(error, ModelError) and error.code == "output_cap"
+            if place and hit_its_cap and (ceiling := reservation.share.lowered_by):
+                raise EndTurn(place.used_up(ceiling)) from error
             raise
         else:
             usage = reply.usage or Usage(reservation.share.input_tokens, sum(map(estimate_part, reply.parts)))

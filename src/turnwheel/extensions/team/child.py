@@ -121,7 +121,7 @@ class Supervision(BuiltIn):
     async def check_call(self, turn: TurnContext, call: Call) -> Verdict | None:
         if self._read_only and (call.effects is None or not call.effects <= READING_EFFECTS):
             return Deny(f"This agent may only read, and {call.name} may write")
-        verdict = strictest([await guard.check_call(turn, call) for guard in self._guards.check_call])
+        verdict = await strictest(self._guards.check_call, turn, call)
         is_leased = any(lease.covers(call.name) for lease in turn.ancestors[-1].state.leases.values())
         if isinstance(verdict, Ask) and not is_leased:
             return dataclasses.replace(verdict, by_default=False)  # which nothing of the child's own can lift
