@@ -314,4 +314,5 @@ def test_a_command_that_cannot_be_read_says_why(cli, put):
 async def test_many_rules_for_a_server_that_is_not_here_make_one_notice(provider, make_agent):
     provider.script("Done.")
     events = await collect(make_agent(permissions={"allow": [f"mcp__far__{each}" for each in "abcd"]}).stream("Go."))
-    assert ["mcp__far__a, mcp__far__b" in each.message for each in of_type(events, "notice")] == [True]
+    (notice,) = (each for each in of_type(events, "notice") if each.code == "unknown_tool")
+    assert "mcp__far__a, mcp__far__b" in notice.message
