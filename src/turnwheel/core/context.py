@@ -1,6 +1,7 @@
 """What the driver and extensions hold of a running turn."""
 
 import asyncio
+import contextlib
 import re
 import threading
 import time
@@ -73,8 +74,8 @@ class TurnContext:
         """The agent's extensions: `all` of them, and under each seam's name those that have it."""
         self.fences_input = agent.fence
         """Whether text from outside is to be fenced. For a tool's output, see `fence_for`."""
-        self._profiles: dict[str, Profile] = {}
-        self.profile = self._profile_in_use
+        self._default_profile = self.models.profile_of(self.models.default)
+        self.profile = self._profile_in_use()
         """The one that the instructions and tools were chosen by."""
         self.limits = agent.limits_under(self.profile)
         """Those that hold with the model in use."""
@@ -128,8 +129,8 @@ class TurnContext:
         self.agent = other.replace(on_question=first.on_question, relatives=first.relatives)
         self.seams, self.models, self.workspace = other.seams, other.models, other.workspace
         self.fences_input = other.fence
-        self._profiles.clear()
-        self.profile, self.sends_tools = self._profile_in_use, True
+        self._default_profile = self.models.profile_of(self.models.default)
+        self.profile, self.sends_tools = self._profile_in_use(), True
         self.limits = other.limits_under(self.profile)
         self.scratch, self._own_instructions, self._conditions = {}, None, {}
 
@@ -221,9 +222,8 @@ class TurnContext:
 
     async def configure(self, cause: str, *, keep_prompt: bool = False) -> None:
         """Ask extensions for their tools and instructions again, and log the definition if it has changed."""
-        models, kept = self.models, self.state.definition if keep_prompt else None
-        profiles = (each for each in map(models.profile_of, models.all()) if kept and kept.profile in (each.name, ""))
-        if (profile := next(profiles, self._profile_in_use)) is not self.profile:
+        kept = self.state.definition if keep_prompt else None
+        if (profile := self._profile_named(kept.profile) if kept else self._profile_in_use()) is not self.profile:
             self.profile, self.limits = profile, self.agent.limits_under(profile)
         for extension in self.seams.prepare:
             await extension.prepare(self)
@@ -240,7 +240,7 @@ class TurnContext:
 
     async def follow_model(self) -> None:
         """Before a request: take up the profile of the model in use, if a switch has changed it."""
-        if self._profile_in_use is not self.profile:
+        if self._profile_in_use() is not self.profile:
             await self.configure(f"{self.model.name} has another profile")
 
     @property
@@ -258,19 +258,19 @@ class TurnContext:
                 if self.tools.setdefault(tool.name, tool) is tool and isinstance(extension, BuiltIn):
                     self.built_in_tools.add(tool.name)
 
-    @property
     def _profile_in_use(self) -> Profile:
-        return self._profiles.get(self.model_name) or self._find_profile(self.model_name)
+        if switched_to := self.progress.fallback or self.state.model:
+            with contextlib.suppress(UsageError):  # the next request will say that the agent lacks that model
+                return self.models.profile_of(self.models.get(switched_to))
+        return self._default_profile
 
-    def _find_profile(self, name: str) -> Profile:
-        try:
-            return self._profiles.setdefault(name, self.models.profile_of(self.models.get(name)))
-        except UsageError:  # the next request will say that the agent lacks that model
-            return self.models.profile_of(self.models.default)
+    def _profile_named(self, name: str) -> Profile:
+        profiles = map(self.models.profile_of, self.models.all())
+        return next((each for each in profiles if name in (each.name, "")), self._profile_in_use())
 
     def fence_for(self, source: str) -> str | None:
         """What to fence a tool's output with, for the model that will read it. None for no fence."""
-        return source if self.agent.fence and self._profile_in_use.fence else None
+        return source if self.agent.fence and self._profile_in_use().fence else None
 
     @property
     def model_name(self) -> str:
@@ -280,7 +280,8 @@ class TurnContext:
     def model(self) -> ModelClient:
         """The client that the next request goes to."""
         try:
-            return self.models.get(self.model_name)
+            switched_to = self.progress.fallback or self.state.model
+            return self.models.get(switched_to) if switched_to else self.models.default
         except UsageError as error:
             message = f"The session was switched to a model that this agent lacks. {error} Switch it, then resume."
             raise EndTurn(Ending.because("failed", "unknown_model", message)) from error
@@ -302,12 +303,12 @@ class TurnContext:
         self, prompt: str, *, instructions: str = "", model: str | None = None, purpose: str = "extension"
     ) -> str:
         """A one-off question to a model, within the turn's budget and outside its history."""
-        from turnwheel.core.requests import call_model  # which is built on this class
+        from turnwheel.core.requests import model_path  # which is built on this class
 
         client = self.models.get(model) if model else self.model
         history = History([self.secrets.clean(e.Message("user", [Text(prompt)]))])
         request = Request(client, history, instructions, max_output_tokens=client.max_output_tokens, purpose=purpose)
-        return (await call_model(self, request)).text
+        return (await model_path(self)(request)).text
 
     def extends_history(self, request: Request) -> bool:
         """Whether the request is the session's own, as the log has it."""
@@ -340,7 +341,7 @@ class TurnContext:
     @property
     def output_chars(self) -> int:
         """How much of a call's output the model gets: the limit, or less if the step could fill the window."""
-        limit = self.agent.limits.output_chars_or(self._profile_in_use.tool_output_chars)
+        limit = self.agent.limits.output_chars_or(self._profile_in_use().tool_output_chars)
         if self.step_output_chars is None or self.progress.step is None:
             return limit
         share = self.step_output_chars // max(1, len(self.progress.step.reply.calls))

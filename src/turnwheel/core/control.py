@@ -129,7 +129,8 @@ class Control:
     async def _settle_inbox(self) -> list[Input]:
         """Act on the mail that needs no driver, and return the inputs that are left."""
         log = self.log
-        inbox = await log.inbox()
+        if not (inbox := await log.inbox()):
+            return []
         if len(inputs := [mail for mail in inbox if isinstance(mail, Input)]) == len(inbox):
             return inputs
         decisions = [mail for mail in inbox if isinstance(mail, Decision)]
@@ -147,10 +148,11 @@ class Control:
         """Start a turn with the first prompt, and any steers that were left over ahead of it."""
         if not inputs:
             return False
-        await self.close_unfinished("superseded")
+        if self.log.state.turn:
+            await self.close_unfinished("superseded")
         last = next((index for index, mail in enumerate(inputs) if mail.when == "next"), len(inputs) - 1)
         taken = inputs[: last + 1]
-        messages = (mail.message(fence=self._fence) for mail in taken)
+        messages = [mail.message(fence=self._fence) for mail in taken]
         await self.log.append(e.TurnStarted(), *messages, turn_id=taken[-1].turn_id, consume=taken)
         return True
 

@@ -7,12 +7,12 @@ from turnwheel.core.context import TurnContext
 from turnwheel.core.decide import AskModel, Choice, Review, RunCalls, decide
 from turnwheel.core.ending import Ending, warn_of_unchecked
 from turnwheel.core.errors import UsageError
-from turnwheel.core.requests import refuse_any_input, take_step
+from turnwheel.core.requests import model_path, refuse_any_input, take_step
 
 
 async def drive(turn: TurnContext) -> Ending:
     progress, max_steps = turn.progress, turn.limits.steps
-    reviewed_at = None
+    call_model, reviewed_at = model_path(turn), None
     while True:
         if progress.steps % 16 == 15:  # a model and tools that never wait must not starve other sessions
             await asyncio.sleep(0)
@@ -26,7 +26,7 @@ async def drive(turn: TurnContext) -> Ending:
             action = await _chosen(turn, action) if turn.seams.choose else action
         match action:
             case AskModel():
-                await take_step(turn, text_only=action.text_only)
+                await take_step(turn, call_model, text_only=action.text_only)
             case RunCalls():
                 await run_next_calls(turn, action.calls)
             case Review():

@@ -216,7 +216,7 @@ class Failure(Struct, frozen=True, omit_defaults=True):
     attempts: int | None = None
 
 
-class Hashes(Struct, frozen=True):
+class Hashes(Struct, frozen=True, gc=False):
     """Of a request as it left the last extension. `messages` is a rolling hash of `count` messages and results."""
 
     instructions: str

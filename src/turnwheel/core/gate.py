@@ -116,7 +116,8 @@ async def _pass(turn: TurnContext, call: Call, approval: _Approval, *, may_park:
         chosen := await _heed(turn, call, verdict, answer, approval, may_park=may_park)
     ):
         return chosen
-    async with turn.admission:  # parallel calls must not both take the last use of a lease
+    await turn.admission.acquire()  # parallel calls must not both take the last use of a lease
+    try:
         await turn.take_mail()
         if turn.state.grants_seq != judged_at:
             return call
@@ -125,6 +126,8 @@ async def _pass(turn: TurnContext, call: Call, approval: _Approval, *, may_park:
         await turn.append(
             ToolStarted(call.id, tool.name, call.arguments, tool.replay_safe, parent_call_id=call.parent_id)
         )
+    finally:
+        turn.admission.release()
     return None
 
 

@@ -47,7 +47,8 @@ def _content(item: Item) -> list[str]:
     """Ids and times are left out, so that the same conversation has the same hash in any session."""
     if isinstance(item, ToolFinished):
         kind = "error" if item.is_error else "result"
-        return [kind, item.fence or "", item.output, item.advice, *map(_of_part, item.attachments)]
+        attached = map(_of_part, item.attachments) if item.images or item.documents else ()
+        return [kind, item.fence or "", item.output, item.advice, *attached]
     return [item.role, item.fence or "", *map(_of_part, item.parts)]
 
 

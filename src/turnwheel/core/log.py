@@ -31,7 +31,7 @@ _BOUNDARIES = (TurnStarted, Result, Answer)
 logger = logging.getLogger("turnwheel")
 
 
-class Cursor(Struct, frozen=True):
+class Cursor(Struct, frozen=True, gc=False):
     """A subscriber's place: in the feed, and in the store for when the feed has moved on."""
 
     position: int

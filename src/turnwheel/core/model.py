@@ -272,14 +272,11 @@ class Models:
         disconnect: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
         self.named = dict(named)
+        self.default = self.named[DEFAULT_MODEL]
         self._disconnect = disconnect
         self._usual = usual
         self._connect = connect
         self._others: dict[str, ModelClient] = {}
-
-    @property
-    def default(self) -> ModelClient:
-        return self.named[DEFAULT_MODEL]
 
     def all(self) -> list[ModelClient]:
         return [*self.named.values(), *self._others.values()]

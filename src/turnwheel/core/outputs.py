@@ -43,7 +43,7 @@ async def stored_result(
         shown_key=output.shown_key,
         status="error" if output.is_error and output.status == "ok" else output.status,
         parent_call_id=parent_id,
-        **by_kind(await log.keep(attachments)) if (attachments := output.attachments) else {},
+        **by_kind(await log.keep(output.attachments)) if output.images or output.documents else {},
     )
 
 

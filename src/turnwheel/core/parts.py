@@ -22,6 +22,7 @@ _UNSEEN_PAGES = 10
 _PAGE_TOKENS = 3000  # providers read a page both as text and as a picture
 _PAGE_BYTES = 50_000
 _NOT_IN_NAMES = re.compile(r"[^a-zA-Z0-9_-]")
+_decode = msgspec.json.Decoder().decode
 _IMAGE_TYPES = {f"image/{kind}": f"image/{kind}" for kind in ("png", "jpeg", "gif", "webp")} | {
     "image/apng": "image/png"
 }
@@ -94,7 +95,10 @@ class ToolCall(Struct, frozen=True, omit_defaults=True, tag="tool_call"):
 
     @property
     def replayed_arguments(self) -> str:
-        return self.arguments if self.parsed else "{}"
+        try:
+            return self.arguments if parse_arguments(self.arguments) else "{}"
+        except ValueError:
+            return "{}"
 
 
 class Image(Struct, frozen=True, omit_defaults=True, tag="image"):
@@ -268,7 +272,7 @@ class Look(Struct, frozen=True, omit_defaults=True):
     subject: str = ""
 
 
-class Usage(Struct, frozen=True):
+class Usage(Struct, frozen=True, gc=False):
     """Token counts. Input includes cached tokens, and output includes thinking."""
 
     input_tokens: int = 0
@@ -295,12 +299,13 @@ def parse_arguments(text: str) -> dict[str, Any]:
     if text.strip() in ("", "null"):
         return {}
     try:
-        value = msgspec.json.decode(text)
+        value = _decode(text)
     except RecursionError as error:
         raise ValueError("they are nested too deeply") from error
     if not isinstance(value, dict):
         raise ValueError(f"they are {'an array' if isinstance(value, list) else 'a bare value'}")
-    if text.count("[") + text.count("{") > MAX_ARGUMENT_DEPTH and _depth(value) > MAX_ARGUMENT_DEPTH:
+    may_be_deep = len(text) > MAX_ARGUMENT_DEPTH and text.count("[") + text.count("{") > MAX_ARGUMENT_DEPTH
+    if may_be_deep and _depth(value) > MAX_ARGUMENT_DEPTH:
         raise ValueError("they are nested too deeply")
     return value
 

@@ -46,7 +46,8 @@ def checked_input(
     history: Sequence[Mapping[str, Any]] | None,
 ) -> tuple[list[Content], dict[str, bytes], list[Item]]:
     """The parts, the encoded variables and the earlier messages. Raises UsageError before anything is stored."""
-    parts, earlier = parts_of(prompt, images), list[Item]()
+    parts = parts_of(prompt, images)
+    earlier: list[Item] = []
     agent.check_variables(variables)
     if history is not None:
         from turnwheel.core.plain_history import from_messages

@@ -1,4 +1,4 @@
-"""The model path. Every model call, whoever makes it, goes through `call_model`."""
+"""The model path. Every model call, whoever makes it, goes through `model_path`."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -15,6 +15,8 @@ from turnwheel.core.parts import Part, Text, ToolCall
 from turnwheel.core.text import new_id, valid_text
 from turnwheel.core.topics import LESSONS
 
+CallModel = Callable[[Request], Awaitable[Reply]]
+
 LAST_STEP = (
     "You have reached the step limit, and can call no more tools. "
     "Reply with text only: your answer, or what is done and what remains."
@@ -22,18 +24,19 @@ LAST_STEP = (
 LOST_PROMPT = "The user's latest message was lost. Say so, and ask for it again."
 
 
-async def take_step(turn: TurnContext, *, text_only: bool) -> None:
+async def take_step(turn: TurnContext, call_model: CallModel, *, text_only: bool) -> None:
     """Ask the model for its next reply, and store it."""
     turn.phase = "before_request"
     await turn.follow_model()
     for extension in turn.seams.before_model:
         await extension.before_model(turn)
-    if not (turn.progress.unanswered or turn.progress.step):  # only a damaged log has a turn with no input
+    progress = turn.progress
+    if not (progress.step or progress.unanswered):  # only a damaged log has a turn with no input
         await turn.tell(LOST_PROMPT, source="repair")
-    is_last = turn.progress.steps == turn.limits.steps - 1
-    if is_last and turn.tools and not any(message.source == "step_limit" for message in turn.progress.unanswered):
+    is_last = progress.steps == turn.limits.steps - 1
+    if is_last and turn.tools and not any(message.source == "step_limit" for message in progress.unanswered):
         await turn.tell(LAST_STEP, source="step_limit")
-    reply = await call_model(turn, turn.request(text_only=text_only or is_last))
+    reply = await call_model(turn.request(text_only=text_only or is_last))
     model = reply.model or turn.model
     parts = list(map(_with_our_id, reply.parts))
     if reply.stop == "length" and isinstance(parts[-1], ToolCall) and not parts[-1].in_text:
@@ -55,6 +58,8 @@ async def refuse_any_input(turn: TurnContext) -> bool:
     """Show new input to the extensions, and withdraw the first that one of them refuses."""
     if (refused := turn.progress.withdrawn) and not (turn.progress.step or turn.progress.has_new_input):
         raise EndTurn(Ending.because("failed", "input_refused", refused.reason))
+    if not turn.seams.on_input:
+        return False
     left_over = [message for message in turn.state.unsent if message.turn_id != turn.id]
     for message in [*left_over, *(message for message in turn.progress.unanswered if message.input_id)]:
         turn.phase = "before_request"
@@ -65,21 +70,22 @@ async def refuse_any_input(turn: TurnContext) -> bool:
     return False
 
 
-def call_model(turn: TurnContext, request: Request) -> Awaitable[Reply]:
-    proceed: Callable[[Request], Awaitable[Reply]] = partial(_attempt, turn)
+def model_path(turn: TurnContext) -> CallModel:
+    """Through every extension that wraps model calls, to one attempt."""
+    proceed: CallModel = partial(_attempt, turn)
     for extension in reversed(turn.seams.around_model):
-        proceed = _Around(extension, turn, proceed)
-    return proceed(request)
+        proceed = _Around(extension, turn, proceed).call
+    return proceed
 
 
 class _Around(msgspec.Struct):
-    """As a closure would do, but one object and not five, and they all live as long as the request."""
+    """As a closure would do, but with fewer objects for the garbage collector to walk."""
 
     extension: Extension
     turn: TurnContext
-    inner: Callable[[Request], Awaitable[Reply]]
+    inner: CallModel
 
-    def __call__(self, request: Request) -> Awaitable[Reply]:
+    def call(self, request: Request) -> Awaitable[Reply]:
         return self.extension.around_model(self.turn, request, self.inner)
 
 

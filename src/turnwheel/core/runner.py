@@ -200,9 +200,10 @@ class Runner(Control):
                         self.log.store = self.log.store.split_off(self.log.id)
 
     def _drop_senders(self, turn: TurnContext) -> None:
-        returned = turn.progress.result.undelivered if turn.progress.result else ()
-        for input_id in (*(each.input_id for each in turn.progress.inputs), *(each.id for each in returned)):
-            self._senders.pop(input_id, None)
+        for taken in turn.progress.inputs:
+            self._senders.pop(taken.input_id, None)
+        for returned in turn.progress.result.undelivered if turn.progress.result else ():
+            self._senders.pop(returned.id, None)
 
     async def _go_on(self) -> TurnContext | None:
         """Start the next turn, or leave.

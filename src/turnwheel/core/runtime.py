@@ -46,7 +46,7 @@ class Runtime:
         return not self.closing
 
     def require_open(self) -> None:
-        if self.closed.done() or self.loop.is_closed():
+        if (self.closing and self.closed.done()) or self.loop.is_closed():
             raise UsageError("The agent of this session has been closed. Use a session inside `async with agent:`.")
         if self.is_inherited:
             raise UsageError(
@@ -65,10 +65,10 @@ class Runtime:
     ) -> Session[Any, Any]:
         """`agent` is this one or a copy of it. With `keep_deps`, whoever opens the session without any gets these."""
         session_id = new_id() if session_id is None else session_id
-        info = await agent.store.info(session_id)
+        info, is_new = await agent.store.info(session_id), False
         if info is None and create:
             workspace = str(agent.workspace.root) if agent.workspace else None
-            await agent.store.create(SessionInfo.new(session_id, owner=owner, workspace=workspace))
+            is_new = await agent.store.create(SessionInfo.new(session_id, owner=owner, workspace=workspace))
             info = await agent.store.info(session_id)
         if info is None or owner not in (None, info.owner):
             raise SessionNotFoundError(session_id)
@@ -78,7 +78,8 @@ class Runtime:
             log = Log(agent.store, info.id, self.agent.secrets)
             runner = self._runners[key] = Runner(self.agent, log, self._running, self._is_open)
             self._recent.append(runner)
-        await runner.log.refresh()
+        if not is_new:
+            await runner.log.refresh()
         kept_for, kept = self.deps.get(info.id, (None, None))
         if deps is not None and keep_deps and not agent.store.forgets:
             self.deps[info.id] = (key, deps)

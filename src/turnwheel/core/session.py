@@ -95,11 +95,11 @@ class Session(Generic[Deps, Out]):
             )
         parts, encoded, earlier = checked_input(self._acting, self.model_name, prompt, images, variables, history)
 
-        async def send() -> Turn[Out]:
+        async def send() -> "Turn[Out]":
             self._log.secrets.refresh()
             if earlier:
                 await self._open_with(earlier, key)
-            kept, named = await self._log.keep(parts), await keep_variables(self._log, encoded)
+            kept, named = await self._log.keep(parts), await keep_variables(self._log, encoded) if encoded else {}
             input_id = new_id() if key is None else input_id_for(key)
             mail = self._log.secrets.clean(Input(kept, when, origin, input_id, variables=named))
             return self._turn(await self._runner.send(mail, self._deps, self._agent), mail)

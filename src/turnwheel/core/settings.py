@@ -122,7 +122,8 @@ class Limits(Settings, frozen=True, kw_only=True):
 
     @property
     def on_spend(self) -> bool:
-        return self.in_dollars or (self.tokens, self.session_tokens, self.daily_tokens) != (None, None, None)
+        ceilings = (self.usd, self.session_usd, self.daily_usd, self.tokens, self.session_tokens, self.daily_tokens)
+        return ceilings != (None,) * 6
 
     @property
     def in_dollars(self) -> bool:

@@ -109,7 +109,7 @@ class Indexed(NamedTuple):
     grams: list[int]
 
 
-class Spend(Struct, frozen=True):
+class Spend(Struct, frozen=True, gc=False):
     tokens: int = 0
     usd: Decimal = Decimal(0)
 

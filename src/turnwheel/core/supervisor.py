@@ -120,14 +120,15 @@ async def _end(turn: TurnContext, work: "asyncio.Task[Ending]") -> None:
         ending = turn.stopping
     ending = ending or Ending("suspended", cause="shutdown")
 
-    if ending.is_final:
+    if ending.is_final and turn.progress.children:
         await cancel_children(turn.log, turn.agent)
     if not ending.pauses:
         await turn.log.append(*close_calls(turn.progress, ending, turn.running_calls))
         if (text := "".join(turn.partial_text)).strip():
             await turn.log.append(partial_reply(text))
     report, notices = checked_report(turn.report)
-    await turn.log.append(*notices)
+    if notices:
+        await turn.log.append(*notices)
     closed = mail_closed_by(ending, inbox)
     await turn.log.append(result_of(turn.progress, ending, closed, **report), consume=closed)
 

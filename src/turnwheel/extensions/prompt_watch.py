@@ -30,7 +30,7 @@ class PromptWatch(Extension):
             await turn.append(
                 CacheBreak(cause, earlier_reads, reads, block, _loss(request, reply.usage, earlier_reads))
             )
-        if request.model.window_setting:
+        if request.model.window_setting and request.history.tokens > _CUT_FROM_TOKENS:
             await _check_for_cut(turn, request, reply.usage)
         return reply
 
@@ -62,7 +62,7 @@ def _cause(turn: TurnContext, request: Request, previous: ModelFinished, sent_at
 
 
 async def _check_for_cut(turn: TurnContext, request: Request, usage: Usage) -> None:
-    sent, setting = request.history.tokens, request.model.window_setting
-    if sent > _CUT_FROM_TOKENS and usage.input_tokens < _CUT_SHARE * sent:
+    if usage.input_tokens < _CUT_SHARE * request.history.tokens:
+        setting = request.model.window_setting
         message = f"The server counts far fewer tokens than were sent, so it may be dropping some. Raise {setting}."
         await turn.notice_once(message, "prompt_truncated")

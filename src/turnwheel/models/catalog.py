@@ -9,7 +9,7 @@ import time
 from datetime import UTC, datetime
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
 
@@ -41,28 +41,34 @@ class _Entry(msgspec.Struct, frozen=True):
 class Listing:
     """One model's place in the list, if it has one."""
 
-    def __init__(self, model_id: str, provider: str | None, url: str) -> None:
+    def __init__(self, model_id: str, queries: list[tuple[str | None, str | None]]) -> None:
+        self._model_id = model_id
+        self._queries = queries
+
+    @classmethod
+    def of(cls, model_id: str, provider: str | None, url: str) -> Self | None:
+        """None if there is nowhere to look, as for a local server's own model."""
         vendor = next(
             (each.catalog for each in PROVIDERS.values() if each.own_models and re.match(each.own_models, model_id)),
             None,
         )
-        self._model_id = model_id
-        self._queries: list[tuple[str | None, str | None]] = [(provider, None)] if provider else []
+        queries: list[tuple[str | None, str | None]] = [(provider, None)] if provider else []
         if not provider and url.startswith("https:"):
-            self._queries.append((None, url))
+            queries.append((None, url))
         if vendor:
-            self._queries.append((vendor, None))
+            queries.append((vendor, None))
+        return cls(model_id, queries) if queries else None
 
     @property
     def at_hand(self) -> bool:
-        return not self._queries or "genai_prices.data" in sys.modules or self._kept is not None
+        return "genai_prices.data" in sys.modules or self._kept is not None
 
     def context_window(self) -> int | None:
-        return self._now().window if self._queries else None
+        return self._now().window
 
     def price(self, input_tokens: int) -> Price | None:
         """A long request can move all of its tokens to a dearer tier."""
-        if not (listed := self._queries and self._now().rates):
+        if not (listed := self._now().rates):
             return None
         rates = {kind: [rate for start, rate in tiers if input_tokens > start][-1] for kind, tiers in listed.items()}
         if "input_mtok" not in rates or "output_mtok" not in rates:
@@ -96,7 +102,7 @@ class Listing:
 
     @functools.cached_property
     def _file(self) -> Path | None:
-        package = find_spec("genai_prices") if _folder and self._queries else None
+        package = find_spec("genai_prices") if _folder else None
         if not (_folder and package and package.origin):
             return None
         installed = os.stat(package.origin).st_mtime_ns

@@ -32,7 +32,7 @@ class HttpModel(ModelClient):
         self._model, self._wire, self._direct = model, provider.wire, direct
         self._url, self._auth = provider.url(model), provider.auth(model)
         self._headers = _HEADERS | {**provider.wire.headers}
-        self._listing = Listing(model.model_id, provider.catalog, provider.address(model))
+        self._listing = Listing.of(model.model_id, provider.catalog, provider.address(model))
         self._endpoint: Endpoint | None = None
         self._shared = shared
         self.name, self.profile = model.name, profile_of(model)
@@ -52,7 +52,7 @@ class HttpModel(ModelClient):
         self.max_output_tokens = model.max_output_tokens or quarter or quirks.default_cap
 
     def price(self, input_tokens: int) -> Price | None:
-        price = self._model.price or self._listing.price(input_tokens)
+        price = self._model.price or (self._listing.price(input_tokens) if self._listing else None)
         if price and (self.most_uses or "tools" in self._model.extra_body):
             tools = self._target.quirks.tools.items()
             return replace(price, **{str(name): tool.fee for name, tool in tools if getattr(price, name) is None})
@@ -60,14 +60,14 @@ class HttpModel(ModelClient):
 
     @property
     def price_at_hand(self) -> bool:
-        return self._model.price is not None or self._listing.at_hand
+        return self._model.price is not None or not self._listing or self._listing.at_hand
 
     @property
     def window_at_hand(self) -> bool:
-        return self._model.context_window is not None or self._listing.at_hand
+        return self._model.context_window is not None or not self._listing or self._listing.at_hand
 
     def context_window(self) -> int | None:
-        return self._model.context_window or self._listing.context_window()
+        return self._model.context_window or (self._listing.context_window() if self._listing else None)
 
     def keys(self) -> Iterable[str | None]:
         return [*self._auth.secrets(), *given_secrets(self._model)]

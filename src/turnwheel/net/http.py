@@ -21,6 +21,7 @@ CONNECT_SECONDS = 10
 IDLE_SECONDS = 15
 MAX_HEAD_BYTES = 256 * 1024
 _COPIED_BYTES = 64 * 1024  # up to here, joining a body to its head costs less than a second write
+_COMPRESSED = (b"gzip", b"deflate")
 _MAX_INFLATED_BYTES = 8 * 2**20  # of one piece
 
 
@@ -166,8 +167,8 @@ class Connection(asyncio.BufferedProtocol):
 
     def on_headers_complete(self) -> None:
         if (status := self._parser.get_status_code()) >= 200:  # otherwise the real response follows
-            headers = self._headers = dict(zip(map(bytes.lower, self._arriving), self._arriving.values(), strict=True))
-            compressed = headers.get(b"content-encoding", b"").strip().lower() in (b"gzip", b"deflate")
+            headers = self._headers = {name.lower(): value for name, value in self._arriving.items()}
+            compressed = (coding := headers.get(b"content-encoding")) and coding.strip().lower() in _COMPRESSED
             self.status, self._inflate = status, zlib.decompressobj(zlib.MAX_WBITS | 32) if compressed else None
         self._arriving.clear()
 

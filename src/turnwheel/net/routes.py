@@ -28,13 +28,12 @@ class Route(Struct, frozen=True):
     @classmethod
     def to(cls, url: str, *, direct: bool = False) -> Self:
         parts = urlsplit(url)
-        host, secure = parts.hostname or "", parts.scheme == "https"
+        host, port, secure = parts.hostname or "", parts.port, parts.scheme == "https"
         host = host if host.isascii() else host.encode("idna").decode()
-        authority = (f"[{host}]" if ":" in host else host) + (f":{parts.port}" if parts.port else "")
+        authority = (f"[{host}]" if ":" in host else host) + (f":{port}" if port else "")
         target = quote((parts.path or "/") + (f"?{parts.query}" if parts.query else ""), safe="%/?:@!$&'()*+,;=[]")
         proxy = None if direct else proxy_for(f"{parts.scheme}://{authority}")
-        port = parts.port or (443 if secure else 80)
-        return cls(secure, host, port, authority, target, urlsplit(proxy) if proxy else None)
+        return cls(secure, host, port or (443 if secure else 80), authority, target, urlsplit(proxy) if proxy else None)
 
     @property
     def proxy_headers(self) -> dict[str, str]:

@@ -137,19 +137,20 @@ class MemoryStore(Store):
         summary: Summary | None = None,
         spend: tuple[str, Spend] | None = None,
     ) -> None:
-        with self._lock:
-            session = self._sessions[session_id]
-            stored = session.entries
-            if not session.owned or session.token != token or (stored[-1].seq if stored else 0) != expected_seq:
-                raise StaleWriteError(session_id)
-            stored += entries
-            if consume:
-                self._consume(session, consume)
-            if summary:
-                session.info = replace(session.info, **asdict(summary))
-            if spend:
-                day, amount = spend
-                self._days[day] = self._days.get(day, Spend()).plus(amount)
+        session = self._sessions[session_id]
+        stored = session.entries
+        if not session.owned or session.token != token or (stored[-1].seq if stored else 0) != expected_seq:
+            raise StaleWriteError(session_id)
+        stored += entries  # which only the owner changes, so it needs no lock
+        if summary:
+            session.info = replace(session.info, **asdict(summary))
+        if consume or spend:
+            with self._lock:
+                if consume:
+                    self._consume(session, consume)
+                if spend:
+                    day, amount = spend
+                    self._days[day] = amount.plus(self._days[day]) if day in self._days else amount
 
     def _consume(self, session: _Session, mail_ids: Collection[str]) -> None:
         for mail_id in mail_ids:

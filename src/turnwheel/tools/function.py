@@ -81,7 +81,6 @@ class FunctionTool(Tool, Generic[P, R]):
         self._description = options.get("description")
         self._returns = options.get("returns")
         self._is_async = is_async_callable(function)
-        self._signature: Signature | None = None
         self._name = options.get("name") or next(
             (each.__name__ for each in layers_of(function) if hasattr(each, "__name__")), ""
         )
@@ -90,12 +89,10 @@ class FunctionTool(Tool, Generic[P, R]):
                 f"{self._name!r} cannot be a tool's name. Give tool(name=...) 1 to 64 letters, digits, _ or -."
             )
 
-    @property
+    @functools.cached_property
     def signature(self) -> Signature:
         """Read on first use: until a method is bound, or its module has run, its signature is not final."""
-        if self._signature is None:
-            self._signature = Signature(self.function, self._name, self._description)
-        return self._signature
+        return Signature(self.function, self._name, self._description)
 
     @property
     def spec(self) -> ToolSpec:
@@ -123,8 +120,8 @@ class FunctionTool(Tool, Generic[P, R]):
         if instance is None or not inspect.isfunction(self.function):
             return self
         bound = copy.copy(self)
-        bound.function, bound._signature = self.function.__get__(instance, owner), None
-        vars(bound)["__wrapped__"] = bound.function
+        bound.function = vars(bound)["__wrapped__"] = self.function.__get__(instance, owner)
+        vars(bound).pop("signature", None)
         bound._access, bound._preview = _bound_to(instance, self._access), _bound_to(instance, self._preview)
         return bound
 

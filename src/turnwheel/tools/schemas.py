@@ -49,7 +49,14 @@ def shape_of(annotation: Any) -> Shape:
             return _pydantic_shape(annotation)
     except (TypeError, NameError, RuntimeError) as error:
         raise UsageError(f"The type {annotation!r} has no JSON form: {error}") from error
-    return Shape(_inlined(schema), lambda value: msgspec.convert(value, annotation, dec_hook=_load_path, str_keys=True))
+    as_it_is = annotation if annotation in (str, int, float, bool) else None
+
+    def load(value: Any) -> Any:
+        if type(value) is as_it_is:
+            return value
+        return msgspec.convert(value, annotation, dec_hook=_load_path, str_keys=True)
+
+    return Shape(_inlined(schema), load)
 
 
 def is_union(annotation: Any) -> bool:

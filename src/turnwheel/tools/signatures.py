@@ -91,7 +91,10 @@ class Signature:
             self._not_null.add(name)
 
     def load(self, arguments: Json) -> Loaded:
-        values, problems = Loaded(), [f"`{name}` is missing" for name in self.required if name not in arguments]
+        values, problems = Loaded(), []
+        for name in self.required:
+            if name not in arguments:
+                problems.append(f"`{name}` is missing")  # noqa: PERF401 - a comprehension would be one more call
         for name, value in arguments.items():
             if name not in self.shapes:
                 problems.append(f"there is no `{name}` (it takes {', '.join(self.shapes) or 'no arguments'})")

@@ -44,15 +44,13 @@ class Compaction(Extension):
         if turn.records(COMPACTION):
             await self._compact_and_refresh(turn, "request")
             await turn.record(COMPACTION, "wanted", None)
-        request = turn.request()
-        if request.history.tokens < _SMALLEST_LISTED_BUDGET and not (
-            request.model.window_at_hand or turn.records(WINDOW)
-        ):
+        model, history = turn.model, turn.state.history
+        if history.tokens < _SMALLEST_LISTED_BUDGET and not (model.window_at_hand or turn.records(WINDOW)):
             return
-        if (budget := turn.input_budget(request.model, request.max_output_tokens)) is None:
+        if (budget := turn.input_budget(model, turn.output_cap)) is None:
             return
-        tokens, _ = turn.input_tokens(request)
-        has_grown = turn.state.history.tokens >= turn.scratch.get(self, 0)  # since the last try, so that it never loops
+        tokens, _ = turn.input_tokens(turn.request())
+        has_grown = history.tokens >= turn.scratch.get(self, 0)  # since the last try, so that it never loops
         if tokens > self._settings.compact_at * budget and has_grown:
             await self._compact_and_refresh(turn, "threshold")
         self._bound_results(turn, budget)

@@ -11,7 +11,7 @@ from turnwheel.core.history import History, Item
 from turnwheel.core.model import ModelError, Request
 from turnwheel.core.outputs import head_and_tail
 from turnwheel.core.parts import Text
-from turnwheel.core.requests import call_model
+from turnwheel.core.requests import model_path
 from turnwheel.core.text import BYTES_PER_TOKEN, estimate_tokens, fenced, one_line, shorten
 from turnwheel.core.threads import call_with
 from turnwheel.core.topics import PLAN
@@ -63,7 +63,7 @@ async def _by_model(
     while estimate_tokens(transcript) > room:  # the request for a summary must not overflow too
         transcript = head_and_tail(transcript, min(len(transcript) * 3 // 4, room * BYTES_PER_TOKEN - 100))
     history = History([Message("user", [Text(f"{fenced(transcript, 'transcript')}\nNow write the summary.")])])
-    reply = await call_model(turn, Request(model, history, prompt, max_output_tokens=cap, purpose="summary"))
+    reply = await model_path(turn)(Request(model, history, prompt, max_output_tokens=cap, purpose="summary"))
     if not reply.text.strip():
         raise ModelError("summary_unusable", "The model's summary was empty.")
     if reply.stop == "length" or estimate_tokens(reply.text) > 2 * tokens:

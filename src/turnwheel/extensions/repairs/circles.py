@@ -29,10 +29,9 @@ class Circles(Extension):
         trail: _Trail = turn.scratch.get(_Trail) or turn.scratch.setdefault(_Trail, _Trail())
         if step is trail.step:
             return
-        calls = step.calls.values()
-        mark = hash(
-            tuple([(each.call.name, each.call.arguments, each.result and each.result.output) for each in calls])
-        )
+        mark = 0
+        for each in step.calls.values():
+            mark = hash((mark, each.call.name, each.call.arguments, each.result and each.result.output))
         if mark in trail.recent and not any(message.input_id for message in turn.progress.unanswered):
             trail.repeats += 1
         else:
