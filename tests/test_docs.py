@@ -45,7 +45,7 @@ def follow(text, folder):
         for command, _, expected in (each.partition("\n") for each in typed):
             both = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "stdin": subprocess.DEVNULL, "text": True}
             printed = subprocess.run(["bash", "-c", command], cwd=folder, env=environment, check=False, **both).stdout
-            printed = re.sub(r"(?m)^Commands run under Landlock.*\n", "", printed)  # where bubblewrap is missing
+            printed = re.sub(r"(?m)^.*Landlock.*\n", "", printed)  # where bubblewrap is missing
             pattern = ".*".join(map(re.escape, re.split(r"(?m)^\.\.\.\n|\.\.\.", expected)))
             assert re.fullmatch(pattern, printed, re.DOTALL), f"$ {command}\n{printed}"
 
