@@ -38,7 +38,7 @@ def _assemble_one(config: Config, family: list[Models], original: Built | None) 
         config = with_guarded_files(config, config.workspace)
     connections, permissions = original.connections if original else Connections(), config.permissions
     family.append(models := _models(config, connections, original))
-    kit = Kit(config, models, partial(build, family=family), original and original.kit)
+    kit = Kit(config, models, partial(build, family=family), original.kit if original else None)
     definition = Definition(
         models=models,
         instructions=[config.instructions] if isinstance(config.instructions, str) else config.instructions,

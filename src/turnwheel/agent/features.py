@@ -3,7 +3,9 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from operator import attrgetter
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from msgspec import Struct
 
 from turnwheel.agent.config import AgentTool, Config
 from turnwheel.core.definition import Definition
@@ -66,7 +68,7 @@ class Kit:
         return made
 
 
-class Built(NamedTuple):
+class Built(Struct, frozen=True):
     """A definition, with what a copy of it shares."""
 
     definition: Definition

@@ -45,7 +45,7 @@ def with_handoffs(config: Config, original: Built | None, assemble: Callable[[Co
         )
         relatives[name] = assemble(taking_over, original.relatives.get(name, first) if original else first)
     definitions = {name: each.definition for name, each in relatives.items()}
-    return first._replace(definition=first.definition.replace(relatives=definitions), relatives=relatives)
+    return Built(first.definition.replace(relatives=definitions), first.kit, first.connections, relatives)
 
 
 def _reachable(first: Config) -> dict[str, Config]:

@@ -4,6 +4,7 @@ These definitions are the stored format. A field that equals its default is left
 """
 
 import contextlib
+import functools
 import re
 from decimal import Decimal
 from typing import Any, ClassVar, Generic, Literal, Self, cast
@@ -54,6 +55,7 @@ SeedOutcome = Literal["accepted", "trimmed", "summarized", "rejected"]
 Phase = Literal["before_request", "stream", "retry_wait", "approval", "between_calls", "tool", "finishing", "parked"]
 
 
+@functools.cache
 def _type_name(class_name: str) -> str:
     return re.sub(r"(?<!^)(?=[A-Z])", "_", class_name).lower()
 

@@ -4,7 +4,9 @@ import asyncio
 import contextvars
 import logging
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from turnwheel.core import events as e
 from turnwheel.core.context import TurnContext
@@ -19,7 +21,7 @@ from turnwheel.core.supervisor import supervise
 logger = logging.getLogger("turnwheel")
 
 
-class _Sender(NamedTuple):
+class _Sender(Struct, frozen=True):
     """Whoever a turn runs for."""
 
     agent: Definition
@@ -163,15 +165,15 @@ class Runner(Control):
             return
         assert self.log.state.turn
         sender = resumer or self._senders.get(self.log.state.turn.inputs[-1].input_id)
-        agent, deps, context = sender or (self.agent, self.deps, self.blank_context())
-        self.turn = turn = TurnContext(agent, self.log, deps, self)
+        sender = sender or _Sender(self.agent, self.deps, self.blank_context())
+        self.turn = turn = TurnContext(sender.agent, self.log, sender.deps, self)
         # A turn keeps the prompt that it began with, since the model's reasoning so far is bound to it.
         keep_prompt = turn.progress.steps > 0 and not redefine
         if not self._is_open():  # the agent began to close while this start was being stored
             turn.stop(Ending("suspended", cause="shutdown"))
         self._running[self.log.id] = self
         work = self._run(turn, keep_prompt=keep_prompt)
-        self.task = asyncio.create_task(work, name=f"turnwheel {self.log.id}", context=context)
+        self.task = asyncio.create_task(work, name=f"turnwheel {self.log.id}", context=sender.context)
 
     async def _run(self, turn: TurnContext, *, keep_prompt: bool) -> None:
         try:

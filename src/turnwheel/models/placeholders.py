@@ -10,12 +10,13 @@ from urllib.parse import unquote_plus
 
 from turnwheel.core.errors import UsageError
 
-_VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
-_SECRET_NAME = re.compile(r"auth|key|token|secret|cookie|pass|sig|credential", re.IGNORECASE)
+# These are compiled on first use, which spares every start.
+_VARIABLE = r"\$\{(\w+)(?::-([^}]*))?\}"
+_SECRET_NAME = r"(?i)auth|key|token|secret|cookie|pass|sig|credential"
 
 
 def is_secret_name(name: str) -> bool:
-    return bool(_SECRET_NAME.search(name))
+    return bool(re.search(_SECRET_NAME, name))
 
 
 def expanded(text: str) -> str:
@@ -24,12 +25,12 @@ def expanded(text: str) -> str:
             raise UsageError(f"it needs the variable {match[1]}")
         return value
 
-    return _VARIABLE.sub(required, text)
+    return re.sub(_VARIABLE, required, text)
 
 
 def filled(text: str) -> str:
     """With nothing for a variable that is not set."""
-    return _VARIABLE.sub(lambda match: _value(match) or "", text)
+    return re.sub(_VARIABLE, lambda match: _value(match) or "", text)
 
 
 def secrets_in(url: str, named: Iterable[tuple[str, str]], others: Iterable[str] = ()) -> Iterator[str]:
@@ -40,11 +41,11 @@ def secrets_in(url: str, named: Iterable[tuple[str, str]], others: Iterable[str]
         if is_secret_name(name):
             yield from filled(value).split()[-1:]  # less a scheme such as Bearer
     for text in (url, *others, *(value for _, value in pairs)):
-        yield from (filled(match[0]).strip() for match in _VARIABLE.finditer(text) if is_secret_name(match[1]))
+        yield from (filled(match[0]).strip() for match in re.finditer(_VARIABLE, text) if is_secret_name(match[1]))
 
 
 def values_in(text: str) -> Iterator[str]:
-    return (filled(match[0]).strip() for match in _VARIABLE.finditer(text))
+    return (filled(match[0]).strip() for match in re.finditer(_VARIABLE, text))
 
 
 def _value(match: re.Match[str]) -> str | None:

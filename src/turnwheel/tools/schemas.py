@@ -5,7 +5,7 @@ import typing
 from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 from pathlib import PurePath
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
@@ -15,7 +15,7 @@ Json = dict[str, Any]
 _ALIASED = ("__value__", "__supertype__")  # of `type X = ...` and of NewType
 
 
-class Shape(NamedTuple):
+class Shape(msgspec.Struct, frozen=True):
     schema: Json
     load: Callable[[Any], Any]
     """Raises ValueError, saying what to fix."""

@@ -7,8 +7,9 @@ import os
 import re
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
-from typing import Annotated, Literal, NamedTuple, get_args
+from typing import Annotated, Literal, get_args
 
+from msgspec import Struct
 from msgspec.structs import force_setattr, replace
 
 from turnwheel.core.errors import UsageError
@@ -24,7 +25,7 @@ SandboxChoice = Literal["auto", "required", "bubblewrap", "landlock", "off"]
 EFFECT = "effect"
 
 
-class Rule(NamedTuple):
+class Rule(Struct, frozen=True):
     text: str
     tool: str
     pattern: str | None

@@ -1,7 +1,7 @@
 """Chat Completions, as OpenAI defines it and as a dozen other servers approximate it."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -24,7 +24,6 @@ from turnwheel.models.schemas import Json, fitted, named_schema
 from turnwheel.models.sse import DONE, parse_json
 from turnwheel.models.target import Options, Target
 from turnwheel.models.wire import MANAGED_FIELDS, Wire
-from turnwheel.models.wire.object_end import ObjectEnd
 from turnwheel.models.wire.reader import (
     Reader,
     as_json_text,
@@ -37,6 +36,9 @@ from turnwheel.models.wire.reader import (
     with_citations,
 )
 from turnwheel.models.wire.transcript import Transcript, data_url, encode
+
+if TYPE_CHECKING:
+    from turnwheel.models.wire.object_end import ObjectEnd
 
 _ENDS = {"stop", "tool_calls", "function_call", "end_turn", "tool_use", "stop_sequence", "eos", "eos_token", "end"}
 _CUTS = {"length", "max_tokens", "model_length"}
@@ -147,11 +149,13 @@ class _Draft(Struct):
     extra: Json = {}
     scanned: int = 0
     parses: bool = False
-    closing: ObjectEnd | None = None
+    closing: "ObjectEnd | None" = None
 
     @property
     def has_whole_arguments(self) -> bool:
         """Each piece is scanned once, and the whole parsed once, however often this is asked."""
+        from turnwheel.models.wire.object_end import ObjectEnd
+
         self.closing = self.closing or ObjectEnd()
         was_closed = self.closing.is_closed
         for piece in self.pieces[self.scanned :]:
