@@ -28,7 +28,7 @@ async def stored_result(
         advice = f'{advice}\nThe output was shortened. {PAGER}(id="{blob}") pages through {len(whole):,} characters.'
         if output.whole is None:
             text = head_and_tail(whole, limit)
-    return ToolFinished(
+    result = ToolFinished(
         call.id,
         call.name,
         output.is_error,
@@ -43,8 +43,10 @@ async def stored_result(
         shown_key=output.shown_key,
         status="error" if output.is_error and output.status == "ok" else output.status,
         parent_call_id=parent_id,
-        **by_kind(await log.keep(output.attachments)) if output.images or output.documents else {},
     )
+    if output.images or output.documents:
+        return msgspec.structs.replace(result, **by_kind(await log.keep(output.attachments)))
+    return result
 
 
 async def whole_output(turn: TurnContext, result: ToolFinished) -> str:
