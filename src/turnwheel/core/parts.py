@@ -272,7 +272,7 @@ class Look(Struct, frozen=True, omit_defaults=True):
     subject: str = ""
 
 
-class Usage(Struct, frozen=True, gc=False):
+class Usage(Struct, frozen=True):
     """Token counts. Input includes cached tokens, and output includes thinking."""
 
     input_tokens: int = 0
