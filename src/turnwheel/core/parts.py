@@ -95,10 +95,7 @@ class ToolCall(Struct, frozen=True, omit_defaults=True, tag="tool_call"):
 
     @property
     def replayed_arguments(self) -> str:
-        try:
-            return self.arguments if parse_arguments(self.arguments) else "{}"
-        except ValueError:
-            return "{}"
+        return self.arguments if self.parsed else "{}"
 
 
 class Image(Struct, frozen=True, omit_defaults=True, tag="image"):

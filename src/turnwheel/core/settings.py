@@ -122,8 +122,7 @@ class Limits(Settings, frozen=True, kw_only=True):
 
     @property
     def on_spend(self) -> bool:
-        ceilings = (self.usd, self.session_usd, self.daily_usd, self.tokens, self.session_tokens, self.daily_tokens)
-        return ceilings != (None,) * 6
+        return self.in_dollars or (self.tokens, self.session_tokens, self.daily_tokens) != (None, None, None)
 
     @property
     def in_dollars(self) -> bool:
