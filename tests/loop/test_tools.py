@@ -1,6 +1,7 @@
 import asyncio
 import enum
 import functools
+import gc
 import re
 import sys
 import threading
@@ -13,7 +14,7 @@ import pydantic
 import pytest
 from helpers import collect, every_wire, of_type
 
-from turnwheel import Agent, Limits, ToolContext, ToolError, UsageError, tool
+from turnwheel import Agent, Extension, Limits, ToolContext, ToolError, UsageError, tool
 from turnwheel.testing import ScriptedModel, call
 
 
@@ -190,3 +191,22 @@ async def test_long_output_keeps_head_and_tail_and_can_be_paged(provider, wire):
 def test_misuse_raises_at_once(make, message):
     with pytest.raises(UsageError, match=message):
         make()
+
+
+async def test_a_cancel_just_before_parallel_calls_start_leaves_no_coroutine_unawaited(recwarn):
+    @tool(effects=["read_local"])
+    async def look() -> str:
+        return "seen"
+
+    class CancelsAtTheNextWait(Extension):
+        async def around_model(self, turn, request, proceed):
+            reply = await proceed(request)
+            asyncio.current_task().cancel()
+            return reply
+
+    model = ScriptedModel([call("look"), call("look")])
+    async with Agent(model, tools=[look], extensions=[CancelsAtTheNextWait()]) as agent:
+        events = await collect(agent.stream("Go."))
+    gc.collect()
+    assert (events[-1].outcome, of_type(events, "tool_started")) == ("suspended", [])
+    assert [str(each.message) for each in recwarn] == []

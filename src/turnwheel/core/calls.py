@@ -38,7 +38,7 @@ async def run_next_calls(turn: TurnContext, calls: list[ToolCall]) -> None:
     turn.phase = "between_calls"
     try:
         if len(calls) > 1 and len(together := _alike(turn, calls)) > 1:
-            await all_of(map(partial(run_call, turn), together))
+            await all_of(partial(run_call, turn), together)
         else:
             await run_call(turn, calls[0])
     except EndTurn as end:
@@ -57,12 +57,14 @@ def _alike(turn: TurnContext, calls: list[ToolCall]) -> list[ToolCall]:
     return list(itertools.takewhile(lambda call: first and manner(call) == first, calls[:MAX_PARALLEL_CALLS]))
 
 
-async def all_of(calls: Iterable[Awaitable[e.ToolFinished]]) -> list[e.ToolFinished]:
+async def all_of(
+    run: Callable[[ToolCall], Awaitable[e.ToolFinished]], calls: Iterable[ToolCall]
+) -> list[e.ToolFinished]:
     """Run calls at once. Every one gets to finish, even if another parks the turn."""
 
-    async def settled(call: Awaitable[e.ToolFinished]) -> e.ToolFinished | SystemExit:
+    async def settled(call: ToolCall) -> e.ToolFinished | SystemExit:
         try:
-            return await call
+            return await run(call)  # made here, since a task may be cancelled before it starts
         except SystemExit as error:  # which would otherwise end the event loop, and every session on it
             return error
 

@@ -124,7 +124,7 @@ class Live(Functions):
         self._made_before -= {call.id for call in calls}
         if self._made_before and any(call.id not in self._script.calls for call in calls):
             raise AbortError("The script was interrupted, and would not take the same course again.")
-        return [await self._run(calls[0])] if len(calls) == 1 else await all_of(map(self._run, calls))
+        return [await self._run(calls[0])] if len(calls) == 1 else await all_of(self._run, calls)
 
     async def _run(self, call: ToolCall) -> ToolFinished:
         async with self._slots:
