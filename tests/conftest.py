@@ -113,12 +113,13 @@ def make_agent(provider, work):
 
 @pytest.fixture
 def run(provider, make_agent):
-    """Run a turn whose replies are these, and return its `tool_finished` events."""
+    """Run a turn whose replies are these, and return its `tool_finished` events in the order of their calls."""
 
     async def run(*steps, **options):
         provider.script(*steps, "Done.")
         events = await collect(make_agent(**options).stream("Go."))
         assert events[-1].outcome == "completed", events[-1].error
-        return of_type(events, "tool_finished")
+        made = [call.id for message in of_type(events, "message") for call in message.calls]
+        return sorted(of_type(events, "tool_finished"), key=lambda each: made.index(each.call_id.partition(".")[0]))
 
     return run
