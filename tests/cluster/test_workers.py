@@ -22,7 +22,7 @@ from turnwheel.testing import Error, Reply, ScriptedModel, call
 
 pytestmark = [pytest.mark.live, pytest.mark.xdist_group("cluster")]
 
-EFFECT = shell(f"echo once >> effects; {HOLD}", yield_time_ms=120_000)
+EFFECT = shell(f"echo once >> effects; {HOLD}", yield_time_ms=30_000)  # a longer wait would give way to a steer
 
 
 class Cluster:
