@@ -8,20 +8,24 @@ if TYPE_CHECKING:
     from turnwheel.api import *  # noqa: F403
 else:
 
-    def _api():
+    def _import_api():
+        """All that an import makes stays alive, so the collector's walks over it would be for nothing."""
         import gc
 
-        if pause := gc.isenabled():  # all that an import makes stays alive, so each collection would be for nothing
-            gc.disable()
+        if not gc.isenabled():
+            return __import__("turnwheel.api").api
+        gc.disable()
         try:
             return __import__("turnwheel.api").api
         finally:
-            if pause:
-                gc.enable()
+            if not gc.get_freeze_count():  # what the program has frozen must stay so
+                gc.freeze()
+                gc.unfreeze()  # into the oldest generation, which spares it the young collections too
+            gc.enable()
 
     def __getattr__(name):
         if name[0].isupper() or name in ("tool", "wait", "__all__"):
-            api = _api()
+            api = globals().get("api") or _import_api()  # an import binds it here
             if name in (*api.__all__, "__all__"):
                 return globals().setdefault(name, getattr(api, name))
         if name == "events":

@@ -129,3 +129,21 @@ in_child()
 """
     refused, answered = subprocess.check_output([sys.executable, "-c", program], text=True).splitlines()
     assert ("after the fork" in refused, answered) == (True, "Done.")
+
+
+@pytest.mark.parametrize("setup", ["", "gc.disable()", "gc.freeze()"])
+def test_importing_leaves_the_collector_as_the_program_set_it(setup):
+    program = f"""
+import gc, weakref
+class Circle: ...
+mine = Circle()
+mine.itself, gone = mine, weakref.ref(mine)
+{setup}
+was_enabled = gc.isenabled()
+from turnwheel import Agent, Model
+del mine
+gc.collect()
+print(gc.isenabled() == was_enabled, gone() is None)
+"""
+    is_collected = setup != "gc.freeze()"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == f"True {is_collected}\n"
