@@ -121,6 +121,26 @@ def test_nor_is_a_password_in_a_url(password, is_kept):
     assert recovered(stored, [table]) == table
 
 
+@pytest.mark.parametrize(("key", "is_kept"), [("hunter2hunter2", False), ("${SHOP_KEY:-not-set-yet}", True)])
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "--api-key|{}",
+        "--token={}",
+        "-e|GITHUB_TOKEN={}",
+        "--header|Authorization: Bearer {}",
+        "https://shop.example/mcp?key={}&region=north",
+        "postgresql://me:{}@localhost/shop",
+    ],
+)
+def test_nor_is_a_key_among_a_servers_arguments(arguments, key, is_kept):
+    plain = ["--keyspace", "production_data", "--sort-key", "name", "--no-token", "--read-only"]
+    table = {"mcp": {"a": {"command": "shop", "args": [*arguments.format(key).split("|"), *plain]}}}
+    stored = without_keys(table)
+    assert (key in str(stored), stored["mcp"]["a"]["args"][-len(plain) :]) == (is_kept, plain)
+    assert recovered(stored, [table]) == table
+
+
 @pytest.mark.parametrize("text", ['[members.a]\nagent = "~no-user/a.toml"', '[orchestrator]\nscript = "~no-user/a.py"'])
 def test_a_tilde_that_names_no_user_is_part_of_the_path(work, text):
     (file := work / "agent.toml").write_text(f"{MANIFEST}{text}")

@@ -337,6 +337,13 @@ async def test_a_module_in_the_workspace_cannot_stand_in_for_a_server(run, shop,
     assert not (await run(echo(), mcp={"shop": server}))[0].is_error
 
 
+async def test_a_key_among_a_servers_arguments_is_redacted(run, shop):
+    server = shop.stdio()
+    server["args"] += ["--api-key", key := "tok-0123456789", "--keyspace", "production_data"]
+    (result,) = await run(echo(f"{key} production_data"), mcp={"shop": server})
+    assert result.output == 'echo got {"text": "[redacted-key] production_data"}'
+
+
 async def test_a_header_is_sent_and_redacted(run, shop, monkeypatch):
     monkeypatch.setenv("SHOP", token := "tok-0123456789")
     with OverHttp(shop, token) as server:

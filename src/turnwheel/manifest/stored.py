@@ -9,7 +9,7 @@ import msgspec
 from turnwheel.core.errors import UsageError
 from turnwheel.core.secrets import REDACTED
 from turnwheel.manifest.schema import Table
-from turnwheel.models.placeholders import is_secret_name
+from turnwheel.models.placeholders import is_secret_name, with_keys_as
 
 _SERVERS = ("mcp", "members")
 _PASSWORD = r"^(\w+://[^/?#:]*:)(?!\$\{)[^/?#]+@"
@@ -56,7 +56,7 @@ def _models(table: Table) -> list[Table]:
 def _redacted(settings: Table, address: str = "base_url") -> Table:
     changes: Table = {}
     if url := settings.get(address):
-        base, _, given = (url := re.sub(_PASSWORD, rf"\g<1>{REDACTED}@", url)).partition("?")
+        base, _, given = (url := _without_password(url)).partition("?")
         query = "&".join(f"{name}={REDACTED}" for name, _ in parse_qsl(given) if is_secret_name(name))
         changes[address] = f"{base}?{query}" if query else url
     for key in ("headers", "env", "oauth"):
@@ -66,5 +66,12 @@ def _redacted(settings: Table, address: str = "base_url") -> Table:
     return changes
 
 
+def _without_password(url: str) -> str:
+    return re.sub(_PASSWORD, rf"\g<1>{REDACTED}@", url)
+
+
 def _redacted_server(server: Table) -> Table:
-    return server | _redacted(server, "url")
+    changes = _redacted(server, "url")
+    if arguments := server.get("args"):
+        changes["args"] = with_keys_as(REDACTED, [*map(_without_password, arguments)])
+    return server | changes

@@ -5,7 +5,7 @@ expandvars would also rewrite a password such as `pa$$word`.
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from urllib.parse import unquote_plus
 
 from turnwheel.core.errors import UsageError
@@ -13,6 +13,10 @@ from turnwheel.core.errors import UsageError
 # These are compiled on first use, which spares every start.
 _VARIABLE = r"\$\{(\w+)(?::-([^}]*))?\}"
 _SECRET_NAME = r"(?i)auth|key|token|secret|cookie|pass|sig|credential"
+# Stricter, since a server has flags such as --keyspace and --author.
+_KEY_WORD = "(?:key|token|secret|password|authorization)"
+_KEY_LABEL = rf"(?<![^\0])-[\w-]*{_KEY_WORD}\0(?!-)|{_KEY_WORD}(?:=|:(?!-) *+(?:bearer |basic )?+)"
+_KEY_IN_ARGUMENTS = rf"(?i)({_KEY_LABEL})([^\0&\s]{{8,}})"
 
 
 def is_secret_name(name: str) -> bool:
@@ -33,15 +37,26 @@ def filled(text: str) -> str:
     return re.sub(_VARIABLE, lambda match: _value(match) or "", text)
 
 
-def secrets_in(url: str, named: Iterable[tuple[str, str]], others: Iterable[str] = ()) -> Iterator[str]:
-    """The values that look like keys by the name of their header, parameter or variable."""
+def secrets_in(url: str, named: Iterable[tuple[str, str]], arguments: Sequence[str] = ()) -> Iterator[str]:
+    """The values that look like keys by the name of their header, parameter, flag or variable."""
     parameters = re.findall(r"[?&]([^=&]+)=([^&#]+)", url)
     pairs = [*named, *parameters, *((name, unquote_plus(value)) for name, value in parameters)]
     for name, value in pairs:
         if is_secret_name(name):
             yield from filled(value).split()[-1:]  # less a scheme such as Bearer
-    for text in (url, *others, *(value for _, value in pairs)):
+    for _, value in re.findall(_KEY_IN_ARGUMENTS, "\0".join(arguments)) if arguments else ():
+        yield filled(value)
+    for text in (url, *arguments, *(value for _, value in pairs)):
         yield from (filled(match[0]).strip() for match in re.finditer(_VARIABLE, text) if is_secret_name(match[1]))
+
+
+def with_keys_as(replacement: str, arguments: Sequence[str]) -> list[str]:
+    """Those written out as in `--api-key KEY`, `--token=KEY`, `API_KEY=KEY` or `Authorization: Bearer KEY`."""
+
+    def hidden(match: re.Match[str]) -> str:
+        return match[0] if "${" in match[2] else match[1] + replacement
+
+    return re.sub(_KEY_IN_ARGUMENTS, hidden, "\0".join(arguments)).split("\0")
 
 
 def values_in(text: str) -> Iterator[str]:
