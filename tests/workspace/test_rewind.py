@@ -155,6 +155,16 @@ async def test_a_file_whose_name_starts_with_the_stores_is_rewound(make_agent, p
     assert (report.restored, report.removed, (work / "agent.py").read_text()) == (["agent.py"], [], "old")
 
 
+async def test_a_folder_named_like_one_of_the_stores_files_is_rewound(make_agent, provider, work):
+    sh(work, "mkdir agent-tools; echo old > agent-tools/a")
+    provider.script(shell("echo new > agent-tools/a"), "Done.")
+    async with make_agent(store=work / "agent") as agent:
+        session = await agent.session()
+        await (await session.send("Go."))
+        report = await agent.rewind(session, 1)
+    assert (report.restored, report.removed, (work / "agent-tools/a").read_text()) == (["agent-tools/a"], [], "old\n")
+
+
 async def test_a_turn_that_outgrows_the_limits_keeps_the_rest_covered(session, work, monkeypatch):
     monkeypatch.setattr(snapshots, "MAX_FILES", 3)
     sh(work, "echo old > a")

@@ -44,7 +44,7 @@ from turnwheel.workspace.snapshots import Snapshots
 
 _IN_A_WORKSPACE = (*Reading.names, *Editing.names, *Searching.names, *Shell.names)
 BUILTIN_TOOLS = (*_IN_A_WORKSPACE, *Web.names, *Conversation.names, *Memory.names, *Skills.names, "delegate")
-_STORE_SUFFIXES = ("", "-wal", "-shm", "-owners")
+_STORE_SUFFIXES = ("", "-wal", "-shm", "-journal", "-owners")
 _temporary_homes: weakref.WeakKeyDictionary[Store, Path] = weakref.WeakKeyDictionary()
 
 
@@ -89,8 +89,7 @@ def open_folder(
 
     added = [added_folder(root, text) for text in permissions.add_dirs]
     distrust(root, *added)
-    own = [Path(f"{store.path}{suffix}") for suffix in _STORE_SUFFIXES if store.path]
-    own += [store.snapshots] if store.snapshots else []
+    own = [*_files_of(store), *([store.snapshots] if store.snapshots else [])]
     bounds = Bounds(
         unreadable=patterns(permissions.patterns("deny", "read_file")),
         read_only=patterns([*map(_from_root, permissions.read_only), *permissions.patterns("deny", *WRITERS)]),
@@ -188,9 +187,13 @@ def _project(config: Config, folder: Folder | None, chosen: Collection[str] | No
     yield Skills(folder, chosen, shelf.skill_folders if shelf else lambda turn: ())
 
 
+def _files_of(store: Store) -> list[Path]:
+    return [Path(f"{store.path}{suffix}") for suffix in _STORE_SUFFIXES if store.path]
+
+
 def snapshots_of(store: Store, root: Path) -> Snapshots:
     if store.snapshots:
-        return Snapshots(store.snapshots, root, [store.path] if store.path else [])
+        return Snapshots(store.snapshots, root, _files_of(store))
     if store not in _temporary_homes:
         home = _temporary_homes[store] = Path(tempfile.mkdtemp(prefix="turnwheel-")).resolve()
         weakref.finalize(store, rmtree, home, ignore_errors=True)

@@ -201,7 +201,7 @@ class Snapshots:
         files: list[bytes] = []
         notes, size, give_up = _Notes(), 0, time.monotonic() + MAX_LISTING_SECONDS
         start = len(str(self.root).rstrip("/")) + 1
-        own = re.compile(rf"({self._own_files})(-\w+)?(/|$)")  # with what a store keeps beside it, such as FILE-wal
+        own = re.compile(rf"({self._own_files})(/|$)")
         for entry, ignored in walk(self.root, _global_ignore_files(), only_folders):
             if own.match(entry.path):
                 continue
