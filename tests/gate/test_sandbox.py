@@ -203,6 +203,14 @@ async def test_with_no_sandbox_commands_are_asked_about_or_the_agent_will_not_st
         await turns.run("Go.", Flags(model="openai-chat:m", base_url=provider.base_url()))
 
 
+@pytest.mark.parametrize(("rule", "codes"), [("exec_command", []), ("exec_command(rm:*)", ["no_sandbox"])])
+async def test_the_sandboxs_gaps_are_told_only_if_commands_can_run(provider, make_agent, monkeypatch, rule, codes):
+    monkeypatch.setattr("turnwheel.agent.workspace.find_backend", lambda wanted: None)
+    provider.script("Done.")
+    events = await collect(make_agent(permissions={"mode": "workspace-write", "deny": [rule]}).stream("Go."))
+    assert [notice.code for notice in of_type(events, "notice")] == codes
+
+
 def test_doctor_states_what_each_back_end_enforces(cli, backend):
     cli.configure(f'[model]\nname = "anthropic:x"\n[permissions]\nsandbox = "{backend}"')
     checks = {check["check"]: check for check in json.loads(cli("doctor", "--json", status=1).stdout)}

@@ -206,12 +206,11 @@ async def require_some_command(agent: Agent, setup: Setup) -> None:
     if (permissions.mode, permissions.sandbox, permissions.unattended) != ("workspace-write", "auto", "deny"):
         return
     saved = await saved_approvals(agent.store, str(setup.workspace))
-    settled = [*permissions.allow, *saved, *(rule for rule in permissions.deny if "(" not in rule)]
     hooks = setup.table.get("hooks", {}).get("PreToolUse")
     if (
         "exec_command" in setup.table.get("tools", ["exec_command"])
-        and not hooks
-        and not any(Rule.parse(rule).names("exec_command") for rule in settled)
+        and not (hooks or permissions.denies("exec_command"))
+        and not any(Rule.parse(rule).names("exec_command") for rule in (*permissions.allow, *saved))
     ):
         raise UsageError(
             "This machine has no sandbox that can hold commands to your settings, so each command would need approval, "

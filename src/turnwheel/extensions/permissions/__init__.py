@@ -123,6 +123,10 @@ class Permissions(Settings, frozen=True):
         rules = map(Rule.parse, getattr(self, kind))
         return [rule.pattern for rule in rules if rule.pattern and rule.tool != EFFECT and rule.names(*tools)]
 
+    def denies(self, tool: str) -> bool:
+        """By its name, whatever the call."""
+        return any(rule.pattern in (None, "*") and rule.names(tool) for rule in map(Rule.parse, self.deny))
+
     @property
     def guards_all_reads(self) -> bool:
         return any(

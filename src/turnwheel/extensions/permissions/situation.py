@@ -99,7 +99,7 @@ class Situation(BuiltIn):
 
     def _sandbox_gaps(self, turn: TurnContext) -> Iterator[tuple[str, str]]:
         sandbox, bounds = self.sandbox, self._folder.bounds
-        if not self._runs_commands(turn):
+        if not self._runs_commands(turn) or self._permissions.denies("exec_command"):
             return
         if sandbox is None and self._permissions.confines:
             fate = "are refused" if self._mode == "plan" else "need approval"
