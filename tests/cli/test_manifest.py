@@ -126,6 +126,7 @@ def test_nor_is_a_password_in_a_url(password, is_kept):
     "arguments",
     [
         "--api-key|{}",
+        "--key|{}",
         "--token={}",
         "-e|GITHUB_TOKEN={}",
         "--header|Authorization: Bearer {}",
@@ -134,7 +135,7 @@ def test_nor_is_a_password_in_a_url(password, is_kept):
     ],
 )
 def test_nor_is_a_key_among_a_servers_arguments(arguments, key, is_kept):
-    plain = ["--keyspace", "production_data", "--sort-key", "name", "--no-token", "--read-only"]
+    plain = ["--keyspace", "production_data", "--sort-key", "customer_region", "--no-token", "--read-only"]
     table = {"mcp": {"a": {"command": "shop", "args": [*arguments.format(key).split("|"), *plain]}}}
     stored = without_keys(table)
     assert (key in str(stored), stored["mcp"]["a"]["args"][-len(plain) :]) == (is_kept, plain)

@@ -339,9 +339,9 @@ async def test_a_module_in_the_workspace_cannot_stand_in_for_a_server(run, shop,
 
 async def test_a_key_among_a_servers_arguments_is_redacted(run, shop):
     server = shop.stdio()
-    server["args"] += ["--api-key", key := "tok-0123456789", "--keyspace", "production_data"]
-    (result,) = await run(echo(f"{key} production_data"), mcp={"shop": server})
-    assert result.output == 'echo got {"text": "[redacted-key] production_data"}'
+    server["args"] += ["--api-key", key := "tok-0123456789", "--partition-key", "customer_region"]
+    (result,) = await run(echo(f"{key} customer_region"), mcp={"shop": server})
+    assert result.output == 'echo got {"text": "[redacted-key] customer_region"}'
 
 
 async def test_a_header_is_sent_and_redacted(run, shop, monkeypatch):

@@ -13,8 +13,8 @@ from turnwheel.core.errors import UsageError
 # These are compiled on first use, which spares every start.
 _VARIABLE = r"\$\{(\w+)(?::-([^}]*))?\}"
 _SECRET_NAME = r"(?i)auth|key|token|secret|cookie|pass|sig|credential"
-# Stricter, since a server has flags such as --keyspace and --author.
-_KEY_WORD = "(?:key|token|secret|password|authorization)"
+# Stricter, since a server has flags such as --author and --sort-key. Unlike a column's name, a key has digits.
+_KEY_WORD = r"(?:api.?key|key(?=.[^\0]{0,40}[\d$])|token|secret|password|authorization)"
 _KEY_LABEL = rf"(?<![^\0])-[\w-]*{_KEY_WORD}\0(?!-)|{_KEY_WORD}(?:=|:(?!-) *+(?:bearer |basic )?+)"
 _KEY_IN_ARGUMENTS = rf"(?i)({_KEY_LABEL})([^\0&\s]{{8,}})"
 
