@@ -45,7 +45,7 @@ def pytest_xdist_auto_num_workers(config):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
-    """Rewritten assertions are kept for the next run, and no garbage collection walks what was imported."""
+    """Rewritten assertions are kept for the next run, and garbage collections are rare and skip what was imported."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sys, "dont_write_bytecode", False)
         gc.disable()
@@ -53,6 +53,7 @@ def pytest_collection():
             return (yield)
         finally:
             gc.freeze()
+            gc.set_threshold(10_000)
             gc.enable()
 
 

@@ -14,6 +14,7 @@ from servers import bearer, served
 from turnwheel import Agent, Context, Ending, EndTurn, Extension, Member, UsageError
 from turnwheel.testing import ScriptedModel, call
 
+pytestmark = pytest.mark.xdist_group("mcp sdk")  # each worker would start the SDK's servers anew
 BOOK, ADA = call("mcp__inn__book"), '{"name": "Ada"}'
 ACCEPTED = '{"action": "accept", "content": {"name": "Ada", "seats": 2}}'
 ON_STDIO = {"command": sys.executable, "args": [SDK_SERVER], "start_timeout": 90}

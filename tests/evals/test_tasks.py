@@ -26,6 +26,7 @@ async def test_a_task_fails_untouched_and_passes_when_solved(case):
     assert [(each.status, each.steps) for each in report.attempts] == [("failed", 1), ("passed", 2)], report.attempts
 
 
+@pytest.mark.xdist_group("upgrade")  # whose worker has compiled the first release
 async def test_both_runtimes_are_run_and_a_task_set_aside_is_not_named(provider, tmp_path, first_source, capsys):
     [case] = [each for each in CASES if each.name == "edit-debug"]
     edit = call("edit_file", path="settings.ini", old="true", new="false")

@@ -4,29 +4,25 @@ import collections.abc
 import contextlib
 import dataclasses
 import json
+import pkgutil
 import types
 import typing
 
-import anthropic
 import botocore.session
 import botocore.validate
-import openai
 import pydantic
 import pytest
 import typing_extensions
-from anthropic.types.message_create_params import MessageCreateParamsStreaming
-from google import genai
 from helpers import PNG, collect, every_wire, of_type, pdf_of
-from openai.types.chat.completion_create_params import CompletionCreateParamsStreaming
-from openai.types.responses.response_create_params import ResponseCreateParamsStreaming
 
 from turnwheel import Agent, Document, Image, Limits, Usage
 from turnwheel.testing import Reply, call
 
+pytestmark = pytest.mark.xdist_group("judges")  # the SDKs take seconds to import, so only one worker does
 TYPES = {
-    "anthropic": MessageCreateParamsStreaming,
-    "openai-chat": CompletionCreateParamsStreaming,
-    "openai": ResponseCreateParamsStreaming,
+    "anthropic": "anthropic.types.message_create_params:MessageCreateParamsStreaming",
+    "openai-chat": "openai.types.chat.completion_create_params:CompletionCreateParamsStreaming",
+    "openai": "openai.types.responses.response_create_params:ResponseCreateParamsStreaming",
 }
 
 
@@ -56,6 +52,8 @@ def fits(value, kind):
 
 def fits_gemini(body):
     """Google's types refuse unknown keys."""
+    from google import genai
+
     kinds = {
         "contents": list[genai.types.Content],
         "systemInstruction": genai.types.Content,
@@ -77,7 +75,7 @@ def fits_bedrock(body):
 def is_accepted(request, changes=None):
     body = request.body | (changes or {})
     judge = {"google": fits_gemini, "bedrock": fits_bedrock}.get(request.wire)
-    return judge(body) if judge else fits(body, TYPES[request.wire])
+    return judge(body) if judge else fits(body, pkgutil.resolve_name(TYPES[request.wire]))
 
 
 @dataclasses.dataclass
@@ -122,6 +120,8 @@ async def test_our_requests_fit_the_official_types(provider, name, settings):
 
 
 def read_with_genai(url):
+    from google import genai
+
     with genai.Client(api_key="x", http_options={"base_url": url}) as sdk:
         chunks = list(sdk.models.generate_content_stream(model="judge", contents="Go."))
     parts = [part for chunk in chunks for part in chunk.parts]
@@ -153,6 +153,9 @@ def read_with_botocore(url):
 
 def read_with_sdk(wire, url):
     """The text, the calls and the usage."""
+    import anthropic
+    import openai
+
     if wire in ("google", "bedrock"):
         return (read_with_genai if wire == "google" else read_with_botocore)(url)
     hello = {"model": "judge", "messages": [{"role": "user", "content": "Go."}]}
