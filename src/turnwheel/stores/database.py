@@ -86,7 +86,7 @@ class Database:
             uri = f"{self.path.as_uri()}?mode=rw"
             with (
                 self._asides,
-                contextlib.closing(sqlite3.connect(uri, BUSY_SECONDS, isolation_level=None, uri=True)) as db,
+                contextlib.closing(sqlite3.connect(uri, timeout=BUSY_SECONDS, isolation_level=None, uri=True)) as db,
             ):
                 db.executescript(_SETTINGS)
                 return work(db)
