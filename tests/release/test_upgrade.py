@@ -61,6 +61,7 @@ def test_a_crashed_turn_goes_on_and_can_be_rewound(cli, provider, work, first_re
         cli.run("Write.", "--image", "dot.png")
         process = cli.start("Run.")
         cli.until_held()
+        wait_for(lambda: any(each["topic"] == "commands" for each in process.events("record")))  # just after its start
         process.kill()
 
     wait_for(lambda: "interrupted" in cli("sessions").stdout)
