@@ -27,6 +27,12 @@ SIGN_IN = {
     "bedrock": "import botocore.auth, botocore.eventstream, botocore.session",
     "vertex": "import google.auth.transport.requests, google.oauth2.service_account",
 }
+EVERY_MODULE = """
+import pkgutil, turnwheel
+for module in pkgutil.walk_packages(turnwheel.__path__, "turnwheel."):
+    if not module.name.endswith((".__main__", ".harbor")):
+        __import__(module.name)
+"""
 SCRIPT = """
 from turnwheel import Agent
 from turnwheel.testing import ScriptedModel, call
@@ -48,9 +54,9 @@ def source(request, tmp_path_factory):
     return next(folder.glob("*.whl")).as_uri()
 
 
-def install(folder, requirement):
+def install(folder, *requirements):
     run(folder, *UV, "venv", "--python", sys.executable, "env")
-    run(folder, *UV, "pip", "install", "--python", "env", requirement)
+    run(folder, *UV, "pip", "install", "--python", "env", *requirements)
 
 
 def test_with_no_extra_it_runs_and_says_how_to_get_one(source, tmp_path):
@@ -77,6 +83,16 @@ def test_with_no_extra_it_takes_under_80_mb(source, tmp_path):
     install(tmp_path, f"turnwheel @ {source}")
     [packages] = tmp_path.glob("env/lib/*/site-packages")
     assert 1024 * int(run(tmp_path, "du", "-sk", packages).split()[0]) < 80_000_000
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 12), reason="old packages have no wheels for a new Python")
+@pytest.mark.parametrize("source", ["wheel"], indirect=True)
+def test_the_oldest_packages_that_it_allows_are_enough(source, tmp_path):
+    """An application may hold any of them back."""
+    install(tmp_path, "--resolution", "lowest-direct", "--all-extras", "--requirements", ROOT / "pyproject.toml")
+    run(tmp_path, *UV, "pip", "install", "--python", "env", "--no-deps", source)
+    assert run(tmp_path, "env/bin/python", "-c", EVERY_MODULE + SCRIPT) == "42\n"
+    assert "nothing was repeated" in run(tmp_path, "env/bin/turnwheel", "demo")
 
 
 @pytest.mark.parametrize("extra", EXTRAS)
