@@ -276,13 +276,15 @@ async def test_either_process_can_be_killed_and_the_task_runs_once(cli, provider
     assert not any(TOKENS["alice"].encode() in file.read_bytes() for file in cli.home.rglob("*.db*") if file.is_file())
 
 
-async def test_a_task_whose_id_was_never_kept_is_found_by_its_message_id(far, boss, tmp_path):
+async def test_a_task_whose_id_was_never_kept_is_found_by_its_message_id(provider, far, boss):
     asked = far.script("Nine.")
     async with served(Agent(far.model())) as http, boss(http.url) as agent:
         events = await collect(agent.stream("Go."))
         entries = await agent.store.read(events[0].session_id)
         cut = next(each.seq for each in entries if each.type == "record" and each.topic == "remote_tasks")
         async with boss(http.url) as again:  # on the log as a crash would have left it, just after the task was sent
+            provider.script(then="Waiting.")
+            provider.allow_rewrite()  # the cut may have taken a reply, since the boss works on while the task is sent
             await again.store.create(await agent.store.info(events[0].session_id), entries[:cut])
             turn = await (await again.session(events[0].session_id)).resume()
             assert (await first(turn, "child_finished")).text == "Nine."
