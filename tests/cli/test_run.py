@@ -1,3 +1,4 @@
+import asyncio
 import json
 import os
 import random
@@ -205,6 +206,21 @@ async def test_a_prompt_that_a_kill_left_queued_is_printed_as_it_runs(cli, provi
         assert [each["text"] for each in process.wait().events("result")] == ["One.", "Two."]
     numbers = [event["seq"] for event in process.lines if "seq" in event]
     assert numbers == list(range(1, len(numbers) + 1))
+
+
+async def test_a_steer_to_a_prompt_that_was_left_queued_prints_nothing_twice(cli, provider, make_agent):
+    async with make_agent(store=cli.home / "sessions.db") as agent:
+        await agent.session("s")
+        await agent.store.post("s", Input([Text("Earlier.")], "next"))
+    provider.script(Reply("One.", hold=(hold := threading.Event())), "Steered.", "Two.")
+    process = cli.start("Later.", "--input-format", "stream-json")
+    await until(lambda: provider.requests)
+    process.send(type="steer", text="Briefly.")
+    async with make_agent(store=cli.home / "sessions.db") as agent:
+        while len(await agent.store.inbox("s")) < 2:  # noqa: ASYNC110
+            await asyncio.sleep(0.005)
+    hold.set()
+    assert [each["text"] for each in process.wait().events("result")] == ["Steered.", "Two."]
 
 
 def test_sigkill_at_random_moments_loses_and_repeats_nothing(cli, inline, provider, work):

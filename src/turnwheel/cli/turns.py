@@ -195,7 +195,7 @@ async def _attend(
     controls = Controls(session)
     printer = Printer(flags.output_format, partial(controls.post, partial(session.suspend, "closed pipe")))
     handle_stop_signals(controls.on_signal)
-    printed: set[str] = set()
+    printed = set(queued)
     try:
         first = await begin()
         obeying = asyncio.create_task(controls.obey())

@@ -41,6 +41,8 @@ class Runner(Control):
         self.task: asyncio.Task[None] | None = None
         self.blobs: dict[str, bytes | None] = {}
         """Those of the latest result's history, so that the next result does not read them all again."""
+        self.unstored: e.Result | None = None
+        """Of a turn that stopped because it could not be stored, until the session is taken up again."""
         self._followers: dict[int, str] = {}  # the turn that it went straight on to, by the result before it
         self._running = running
         self._is_open = is_open
@@ -65,7 +67,7 @@ class Runner(Control):
                 self._fence, self.caller = sender.agent.fence, sender.agent
                 if not self.turn:
                     await log.acquire()
-                    self.deps = deps
+                    self.deps, self.unstored = deps, None
                 if log.owned and not self.turn:
                     await self._settle_inbox()  # an old cancel is not meant for this input
                 inbox = await log.store.inbox(log.id)
@@ -163,6 +165,7 @@ class Runner(Control):
             await self.log.append(e.TurnStarted(resumed=True))
         elif not await self._open_turn(await self._settle_inbox()):
             return
+        self.unstored = None
         assert self.log.state.turn
         sender = resumer or self._senders.get(self.log.state.turn.inputs[-1].input_id)
         sender = sender or _Sender(self.agent, self.deps, self.blank_context())
@@ -191,7 +194,8 @@ class Runner(Control):
             code = "store_error" if isinstance(error, StoreError) else "internal_error"
             ending = Ending.because("failed", code, f"{describe(error)} Resume the session to go on.")
             # The result cannot be stored, but whoever waits for it must still get one.
-            self.log.feed.publish(result_of(turn.progress, ending, session_id=self.log.id, turn_id=turn.id))
+            self.unstored = result_of(turn.progress, ending, session_id=self.log.id, turn_id=turn.id)
+            self.log.feed.publish(self.unstored)
         finally:
             async with self._ownership:
                 if self.turn in (turn, None):

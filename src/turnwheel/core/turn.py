@@ -77,8 +77,9 @@ class Turn(Generic[Out]):
 
     async def _still_queued(self) -> Result | None:
         """Iterating and then awaiting must give one result, and not wait for an answer that the caller is to give."""
-        if self._queued:
-            await on_loop(self._loop, self._runner.log.refresh())
+        if self._queued is None or self._runner.unstored:
+            return self._queued
+        await on_loop(self._loop, self._runner.log.refresh())
         return self._queued if self._runner.log.state.activity in PAUSES else None
 
     async def __aiter__(self) -> AsyncIterator[Event]:
@@ -117,6 +118,8 @@ class Turn(Generic[Out]):
             if events:
                 return events, cursor
             if not log.owned and await self._runner.interrupted():
+                if (unstored := self._runner.unstored) and (self._sent or unstored.turn_id == self.id):
+                    return [unstored], cursor  # which a reader that caught up from the store has not seen
                 raise TurnwheelError(f"The process that ran session {log.id!r} has died. Resume the session to go on.")
             if not log.owned and log.state.activity == "idle":
                 await self._runner.start_stranded()
