@@ -35,9 +35,10 @@ class ServerTrial(Trial):
         self._threads = [_started(self._attend), _started(self._follow)]
 
     def _next_life(self):
-        self._live(
-            [*self._arguments(), *self._limit_flags()], (0, *[2] * self._stage.setting.outages), variables=_VARIABLES
-        )
+        statuses = (0, *[1] * self._stage.setting.outages)  # an outage may begin before it has reached the store
+        life, command = self._live([*self._arguments(), *self._limit_flags()], statuses, variables=_VARIABLES)
+        if life.status == 1 and not command.errors.startswith("turnwheel: Cannot use the store"):
+            self.record.mishaps.append(f"turnwheel {life.arguments[0]} gave up: {command.errors[-3000:]}")
 
     def _act(self, name, _):
         self._errands.append(_started(self._post, name))
