@@ -11,7 +11,7 @@ from typing import Any, Generic
 import msgspec
 
 from turnwheel.core import events as e
-from turnwheel.core.context import TurnContext
+from turnwheel.core.context import TurnContext, is_cut_off
 from turnwheel.core.ending import Ending, EndTurn, interrupted_while_running
 from turnwheel.core.errors import StoreError, ToolError, describe, log_bug
 from turnwheel.core.extension import Amend, Call
@@ -119,7 +119,7 @@ async def _run(turn: TurnContext, call: Call, context: "ToolContext") -> Output:
         while isinstance(error, BaseExceptionGroup) and (ours := error.subgroup((EndTurn, StoreError))):
             error = ours.exceptions[0]  # the tool made nested calls in a task group
         task = asyncio.current_task()
-        cancelled = isinstance(error, asyncio.CancelledError) and (turn.closed or not task or task.cancelling())
+        cancelled = isinstance(error, asyncio.CancelledError) and (is_cut_off(turn) or not task or task.cancelling())
         if cancelled or isinstance(error, EndTurn | StoreError | KeyboardInterrupt | GeneratorExit):
             raise error
         log_bug(f"The tool {call.name}", error, turn.secrets.scrub)

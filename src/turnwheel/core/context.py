@@ -422,3 +422,8 @@ class TurnContext:
             if self.stopping or any(isinstance(mail, Input) and mail.when == "steer" for mail in inbox):
                 return
             await self._mail.wait()
+
+
+def is_cut_off(turn: TurnContext) -> bool:
+    """Whether it, or a turn whose log it also writes to, has ended without it. Such a write raises CancelledError."""
+    return any(each.closed for each in (turn, *turn.ancestors))

@@ -183,9 +183,10 @@ async def cancel_children(log: Log, agent: Definition | None) -> None:
 
 
 async def cancel_session_of(log: Log, child_id: str, agent: Definition | None) -> None:
+    """This waits out a dead process's lease on the child, since nobody else would come to read its mail."""
     info = await log.store.info(child_id)
     if info and info.parent == log.id:  # a remote child has no session here
-        await Control(Log(log.store, child_id, log.secrets), caller=agent).post(Stop("cancelled", "parent"))
+        await Control(Log(log.store, child_id, log.secrets), caller=agent).stop("cancelled", "parent")
 
 
 def not_told(member: str) -> e.Notice:

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
 from typing import Any
 
-from turnwheel.core.context import TurnContext
+from turnwheel.core.context import TurnContext, is_cut_off
 from turnwheel.core.control import cancel_children
 from turnwheel.core.driver import drive
 from turnwheel.core.ending import Ending, EndTurn, checked_report, close_calls, mail_closed_by, partial_reply, result_of
@@ -75,7 +75,7 @@ async def _settled(turn: TurnContext, work: Callable[[], Awaitable[Ending]]) -> 
         raise
     except (Exception, SystemExit, asyncio.CancelledError) as error:
         task = asyncio.current_task()
-        if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
+        if isinstance(error, asyncio.CancelledError) and ((task and task.cancelling()) or is_cut_off(turn)):
             raise  # otherwise it comes from something that the turn awaited, and is a fault like any other
         log_bug("A turn", error, turn.secrets.scrub)
         return Ending.because("failed", "internal_error", describe(error)[:1000])

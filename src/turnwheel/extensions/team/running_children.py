@@ -88,5 +88,11 @@ class RunningChildren:
         theirs = Ending("cancelled" if ending.is_final else "suspended", cause="parent")
         for job, _ in self._jobs.values():
             job.stopping.set_result(theirs)
-        if self._jobs:
-            await asyncio.wait([task for _, task in self._jobs.values()])
+        if not (tasks := [task for _, task in self._jobs.values()]):
+            return
+        try:
+            await asyncio.wait(tasks)
+        except asyncio.CancelledError:
+            if (late := self._turn.stopping) and not late.is_final:  # a final one goes on to cancel them
+                await asyncio.wait(tasks)
+            raise
