@@ -66,6 +66,7 @@ def history_only_grows(record):
         log = record.logs.get(sessions.get(name, name), [])
         # The first is the definition that the session began with.
         causes = [entry["at"] for entry in log if entry["type"] in _CAUSES_OF_REWRITE][1:]
+        given_up = [entry["at"] for entry in log if entry.get("error") == "interrupted"]
         for earlier, later in itertools.pairwise(requests if name else ()):
             if later.history.startswith(earlier.history):
                 continue
@@ -77,7 +78,9 @@ def history_only_grows(record):
                 )
                 was, now = (each.history[max(0, at - 80) : at + 120] for each in (earlier, later))
                 yield f"in {name}, with no entry to say why, {was!r} became {now!r}"
-            causes = [at for at in causes if at > later.at]
+            # The provider may read a request only after it was given up, and the history has changed again.
+            sent_by = next((at for at in given_up if earlier.at < at < later.at), later.at)
+            causes = [at for at in causes if at > sent_by]
 
 
 def limits_hold_before_the_money_is_spent(record):
