@@ -11,7 +11,7 @@ import pytest
 from backends import free_port
 from helpers import collect, first, of_type, shell, until
 
-from turnwheel import Agent, SessionInfo, StoreError, Text, UsageError
+from turnwheel import Agent, SessionInfo, StoreError, Text, UsageError, tool
 from turnwheel.core.events import Notice
 from turnwheel.core.inbox import Input
 from turnwheel.core.store import Note, Spend
@@ -133,6 +133,18 @@ async def test_an_outage_that_lasts_fails_the_turn_and_resume_finishes_it(postgr
         while not (await session.info()).interrupted:  # noqa: ASYNC110
             await asyncio.sleep(0.05)
         assert (await (await session.resume())).text == "Found."
+
+
+async def test_a_cancel_reaches_a_child_whose_lease_outlasts_its_parents(postgres, url):
+    payer = Agent(ScriptedModel(call("pay")), tools=[tool(lambda: "", name="pay", requires_approval=True)])
+    model = ScriptedModel(call("payer", task="Pay."))
+    async with Agent(model, tools=[payer.as_tool("payer")], store=url) as agent:
+        session = await agent.session()
+        (question,) = (await (await session.send("Go."))).questions
+        left_by_a_kill = "token = 1, lease = '1.5 seconds', renewed_at = now()"
+        postgres.sql(f"UPDATE turnwheel.sessions SET {left_by_a_kill} WHERE id = '{question.child_id}'", url)
+        assert (await session.cancel()).outcome == "cancelled"
+        assert (await agent.store.read(question.child_id))[-1].outcome == "cancelled"
 
 
 async def test_connections_that_fall_silent_are_replaced(postgres, url, monkeypatch):

@@ -82,14 +82,11 @@ async def test_a_child_is_suspended_once_its_parent_has_been_given_up_on(leader,
         assert "CancelledError" not in str(await agent.store.read(finished.child_id)) + caplog.text
 
 
-async def test_a_cancel_reaches_a_child_that_a_dead_process_holds_for_longer_than_its_parent(leader):
+async def test_a_cancel_leaves_word_for_a_child_whose_owner_lives_and_does_not_wait_for_it(leader):
     pay = tool(lambda: "", name="pay", requires_approval=True)
     async with leader([pay], Go=[DELEGATE, "Waiting."], north=[call("pay")]) as agent:
         session = await agent.session()
         (question,) = (await (await session.send("Go"))).questions
-        lease = await agent.store.acquire(question.child_id)
-        cancel = asyncio.create_task(session.cancel())
-        while not await agent.store.inbox(question.child_id):  # noqa: ASYNC110
-            await asyncio.sleep(0.005)
-        await agent.store.release(question.child_id, lease)
-        assert (await cancel).outcome == (await last_entry(agent, question.child_id)).outcome == "cancelled"
+        await agent.store.acquire(question.child_id)
+        assert (await session.cancel()).outcome == "cancelled"
+        assert [mail.outcome for mail in await agent.store.inbox(question.child_id)] == ["cancelled"]

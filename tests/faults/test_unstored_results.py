@@ -7,9 +7,9 @@ import threading
 import pytest
 from helpers import collect, until
 
-from turnwheel import Text
+from turnwheel import Text, tool
 from turnwheel.core.inbox import Input
-from turnwheel.testing import Reply
+from turnwheel.testing import Reply, call
 
 BEHIND = pytest.mark.parametrize("refused", ["Lost.", "Later."], ids=["in the turn ahead", "between the turns"])
 
@@ -44,6 +44,32 @@ async def test_a_queued_prompt_gives_one_result_and_runs_once_the_store_is_back(
             assert await queued == held
         await session.resume()
         assert (await queued).text == "Done with Later."
+
+
+async def test_a_queued_prompt_that_is_then_withdrawn_no_longer_gives_the_failure(provider, make_agent, tmp_path):
+    provider.script(Reply("Lost.", hold=(hold := threading.Event())))
+    async with make_agent(store=(path := tmp_path / "s.db")) as agent:
+        session = await agent.session()
+        with refusing(path, "Lost."):
+            await session.send("Earlier.")
+            queued = await session.send("Later.")
+            hold.set()
+            assert (await collect(queued))[-1].outcome == "failed"
+        await session.cancel()
+        assert (await queued).outcome == "cancelled"
+
+
+async def test_a_prompt_that_was_told_of_a_pause_is_told_of_the_failure_after_it(provider, make_agent, tmp_path):
+    provider.script(Reply(calls=[call("pay")], hold=(hold := threading.Event())), "Lost.")
+    pay = tool(lambda: "", name="pay", requires_approval=True)
+    async with make_agent(store=(path := tmp_path / "s.db"), tools=[pay]) as agent:
+        session = await agent.session()
+        await session.send("Earlier.")
+        queued = await session.send("Later.")
+        hold.set()
+        await session.answer((await collect(queued))[-1].questions[0].id, allow=True)
+        with refusing(path, "Lost."):
+            assert (await (await session.resume())).error.code == (await queued).error.code == "store_error"
 
 
 async def test_a_caller_that_looks_only_after_the_failure_is_told_of_it(provider, make_agent, tmp_path):

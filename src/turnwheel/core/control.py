@@ -183,10 +183,13 @@ async def cancel_children(log: Log, agent: Definition | None) -> None:
 
 
 async def cancel_session_of(log: Log, child_id: str, agent: Definition | None) -> None:
-    """This waits out a dead process's lease on the child, since nobody else would come to read its mail."""
     info = await log.store.info(child_id)
     if info and info.parent == log.id:  # a remote child has no session here
-        await Control(Log(log.store, child_id, log.secrets), caller=agent).stop("cancelled", "parent")
+        child = Control(Log(log.store, child_id, log.secrets), caller=agent)
+        if log.store.owner_may_be_dead(child_id):  # then nobody would come to read the mail, so wait out the lease
+            await child.stop("cancelled", "parent")
+        else:
+            await child.post(Stop("cancelled", "parent"))
 
 
 def not_told(member: str) -> e.Notice:

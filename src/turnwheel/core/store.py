@@ -233,6 +233,10 @@ class Store(ABC):
     async def owner_token(self, session_id: str) -> int | None:
         """That of the living owner, in whichever process. It tells one stretch of ownership from the next."""
 
+    def owner_may_be_dead(self, session_id: str) -> bool:
+        """Whether a process that has died could still count as the session's owner, until a lease runs out."""
+        return False
+
     @abstractmethod
     async def release(self, session_id: str, token: int) -> None: ...
 

@@ -77,10 +77,12 @@ class Turn(Generic[Out]):
 
     async def _still_queued(self) -> Result | None:
         """Iterating and then awaiting must give one result, and not wait for an answer that the caller is to give."""
-        if self._queued is None or self._runner.unstored:
-            return self._queued
-        await on_loop(self._loop, self._runner.log.refresh())
-        return self._queued if self._runner.log.state.activity in PAUSES else None
+        if self._queued is None:
+            return None
+        await on_loop(self._loop, (log := self._runner.log).refresh())
+        if self._queued.outcome in PAUSES:
+            return self._queued if log.state.activity in PAUSES else None
+        return self._queued if self._cursor.position == log.feed.end else None  # the log cannot show a store's failure
 
     async def __aiter__(self) -> AsyncIterator[Event]:
         steers = self._sent is not None and self._sent.when == "steer"

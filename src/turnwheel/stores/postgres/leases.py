@@ -32,6 +32,10 @@ class Leases:
                 self._keeper = threading.Thread(target=self._keep, name="turnwheel leases", daemon=True)
                 self._keeper.start()
 
+    def has(self, session_id: str) -> bool:
+        with self._lock:
+            return session_id in self._held.values()
+
     def drop(self, token: int) -> bool:
         with self._lock:
             return self._held.pop(token, None) is not None

@@ -183,6 +183,9 @@ class PostgresStore(catalog.CataloguedStore):
         rows = await self._server.read(f"SELECT token FROM sessions WHERE id = %(id)s AND {HELD}", id=session_id)
         return rows[0][0] if rows else None
 
+    def owner_may_be_dead(self, session_id: str) -> bool:
+        return not self._leases.has(session_id)
+
     async def release(self, session_id: str, token: int) -> None:
         self._touched_at.pop(token, None)
         if self._leases.drop(token):
