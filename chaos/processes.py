@@ -42,7 +42,7 @@ class Command:
         with its_input, its_output:
             where = (its_input, its_output, self._errors_path, folder)
             self._process = _context.Process(target=_become, args=(program, arguments, environment, fuse, *where))
-            self._process.daemon = True  # so that none outlives a run that is stopped
+            self._process.daemon = True  # or a run that is stopped would wait for it
             self._process.start()
         self._reader = threading.Thread(target=self._read, args=(output, on_line or (lambda _: None)), daemon=True)
         self._reader.start()
@@ -89,6 +89,7 @@ class Command:
 def _become(program, arguments, environment, fuse, given_input, output, errors_path, folder):
     main = pkgutil.resolve_name(program)
     os.setsid()
+    threading.Thread(target=_end_with_the_run, daemon=True).start()
     with given_input, output, open(errors_path, "wb") as errors:
         for number, file in enumerate((given_input, output, errors)):
             os.dup2(file.fileno(), number)
@@ -102,6 +103,12 @@ def _become(program, arguments, environment, fuse, given_input, output, errors_p
     tempfile.tempdir = None
     sys.argv = ["turnwheel", *arguments]
     main()
+
+
+def _end_with_the_run():
+    """A run that is killed, or has lost its fork server to the same signal, cannot end its processes itself."""
+    multiprocessing.parent_process().join()
+    os.killpg(0, signal.SIGKILL)
 
 
 def _show_tasks(*_):

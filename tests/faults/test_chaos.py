@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import require_program
+from helpers import processes_in, require_program, wait_for
 
 from chaos import application, ledger, sabotage, shop, soak
 from chaos.promises import violations
@@ -43,6 +43,16 @@ def test_kills_break_no_promise(flags):
     if "--sandbox" in flags:
         require_program("bwrap")
     assert "0 violations in 10 kills" in chaos(*flags.split(), "--kills", "10")
+
+
+def test_a_process_ends_with_the_run_that_started_it(tmp_path):
+    program = "import pathlib, sys, chaos.processes as p; "
+    program += "p.Command([], pathlib.Path(sys.argv[1]), {}, program='signal:pause').wait()"
+    (work := tmp_path / "work").mkdir()
+    with subprocess.Popen([sys.executable, "-c", program, work], cwd=Path(__file__).parents[2]) as run:
+        wait_for(lambda: processes_in(work))
+        run.kill()
+    wait_for(lambda: not processes_in(work))
 
 
 @pytest.mark.parametrize("damage", sabotage.BREAKS.values(), ids=lambda damage: damage.file)
